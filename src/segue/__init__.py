@@ -1,0 +1,75 @@
+"""Segue: a training engine for PyTorch in which a run is a function of its config."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from segue import dist
+    from segue.config.annotations import Interval, Position
+    from segue.config.spec import Component
+    from segue.data.transforms import Rows
+    from segue.durations import Progress
+    from segue.engine.best import BestScore
+    from segue.engine.context import Context
+    from segue.engine.task import Scored, Task
+    from segue.errors import ConfigError, InputError, SegueError, Stopped
+    from segue.optim.schedules import Schedule
+    from segue.registry import lookup, register
+    from segue.run.api import Result, train
+    from segue.runtime.strategy import Strategy
+
+# Each is imported on first use, so that `segue --help` does not wait for torch.
+_HOMES = {
+    "BestScore": "engine.best",
+    "Component": "config.spec",
+    "ConfigError": "errors",
+    "Context": "engine.context",
+    "InputError": "errors",
+    "Interval": "config.annotations",
+    "Position": "config.annotations",
+    "Progress": "durations",
+    "Result": "run.api",
+    "Rows": "data.transforms",
+    "Schedule": "optim.schedules",
+    "Scored": "engine.task",
+    "SegueError": "errors",
+    "Stopped": "errors",
+    "Strategy": "runtime.strategy",
+    "Task": "engine.task",
+    "lookup": "registry",
+    "register": "registry",
+    "train": "run.api",
+}
+
+__all__ = [
+    "BestScore",
+    "Component",
+    "ConfigError",
+    "Context",
+    "InputError",
+    "Interval",
+    "Position",
+    "Progress",
+    "Result",
+    "Rows",
+    "Schedule",
+    "Scored",
+    "SegueError",
+    "Stopped",
+    "Strategy",
+    "Task",
+    "dist",
+    "lookup",
+    "register",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "dist":
+        return import_module("segue.dist")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'segue' has no attribute {name!r}")
+    return getattr(import_module(f"segue.{_HOMES[name]}"), name)

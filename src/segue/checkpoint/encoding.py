@@ -1,0 +1,119 @@
+"""Nested state as JSON plus named tensors. Anything that JSON lacks is an object with one `$tag` key."""
+
+import base64
+import math
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from segue.errors import InputError
+
+_COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+
+    def encode(self, value: Any, path: str) -> Any:
+        """`path` names the value in errors, and is the key of a tensor."""
+        if isinstance(value, np.ndarray | np.generic):
+            return self._array(value, path)
+        if value is None or type(value) in (bool, int, str):
+            return value
+        if isinstance(value, float):
+            return float(value) if math.isfinite(value) else {"$float": str(value)}
+        if isinstance(value, Tensor):
+            if value.layout != torch.strided:
+                return {"$sparse": self.encode(value.to_dense(), path)}
+            return {"$tensor": [self._add(value, path), value.device.type != "cpu"]}
+        if isinstance(value, Mapping):
+            return self._mapping(value, path)
+        if isinstance(value, list | tuple | set | frozenset | deque):
+            items = [self.encode(item, _join(path, index)) for index, item in enumerate(value)]
+            if isinstance(value, deque):
+                return {"$deque": [items, value.maxlen]}
+            tag = next((tag for tag, cls in _COLLECTIONS.items() if isinstance(value, cls)), None)
+            return {f"${tag}": items} if tag else items
+        if isinstance(value, bytes):
+            return {"$bytes": base64.b64encode(value).decode()}
+        if isinstance(value, PurePath):
+            return {"$path": str(value)}
+        if isinstance(value, torch.dtype):
+            return {"$dtype": str(value).removeprefix("torch.")}
+        raise InputError(
+            f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. State may be made of tensors, "
+            "arrays, numbers, text and bytes, in lists, tuples, sets and mappings"
+        )
+
+    def _mapping(self, value: Mapping[Any, Any], path: str) -> Any:
+        items = {key: self.encode(item, _join(path, key)) for key, item in value.items()}
+        versions = getattr(value, "_metadata", None)  # A module's state says which version of each layer wrote it.
+        if versions is not None:
+            return {"$module": [items, self.encode(dict(versions), path)]}
+        if all(type(key) is str and not key.startswith("$") for key in items) and not isinstance(value, Counter):
+            return items
+        pairs = [[self.encode(key, path), item] for key, item in items.items()]
+        return {"$counter" if isinstance(value, Counter) else "$mapping": pairs}
+
+    def _array(self, value: Any, path: str) -> Any:
+        if value.dtype.kind not in "biufcUS":
+            raise InputError(f"{path} is an array of {value.dtype}, which a checkpoint cannot hold")
+        raw = torch.from_numpy(np.frombuffer(value.tobytes(), dtype=np.uint8).copy())
+        shape = list(value.shape) if isinstance(value, np.ndarray) else None
+        return {"$array": [self._add(raw, path), value.dtype.str, shape]}
+
+    def _add(self, tensor: Tensor, key: str) -> str:
+        while key in self.tensors:
+            key += "'"
+        self.tensors[key] = tensor.detach()
+        return key
+
+
+def decode(value: Any, tensor_at: Callable[[str, bool], Tensor]) -> Any:
+    """`tensor_at` takes a tensor's key, and whether it was on the device."""
+    if isinstance(value, list):
+        return [decode(item, tensor_at) for item in value]
+    if not isinstance(value, dict):
+        return value
+    tag = next(iter(value), "")
+    if not tag.startswith("$"):
+        return {key: decode(item, tensor_at) for key, item in value.items()}
+    content = decode(value[tag], tensor_at)
+    match tag[1:]:
+        case "tensor":
+            return tensor_at(*content)
+        case "sparse":
+            return content.to_sparse()
+        case "array":
+            array = np.frombuffer(tensor_at(content[0], False).numpy().tobytes(), dtype=content[1]).copy()
+            return array[0] if content[2] is None else array.reshape(content[2])
+        case "module":
+            state = OrderedDict(content[0])
+            state._metadata = content[1]  # type: ignore[attr-defined]
+            return state
+        case "mapping":
+            return dict(content)
+        case "counter":
+            return Counter(dict(content))
+        case "deque":
+            return deque(*content)
+        case "float":
+            return float(content)
+        case "bytes":
+            return base64.b64decode(content)
+        case "path":
+            return Path(content)
+        case "dtype" if isinstance(getattr(torch, content), torch.dtype):
+            return getattr(torch, content)
+        case name:
+            return _COLLECTIONS[name](content)
+
+
+def _join(path: str, key: Any) -> str:
+    return f"{path}/{key}" if path else str(key)

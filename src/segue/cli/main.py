@@ -1,0 +1,224 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` and `status` never wait for torch."""
+
+import json
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import segue
+from segue.errors import InputError, SegueError, Stopped
+from segue.notices import say
+from segue.runtime.launch import follow_parent, launch
+from segue.runtime.stops import handling_signals
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON file, or a registered experiment.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as optimizer.lr=1e-3.")
+]
+Processes = Annotated[int, typer.Option(min=1, help="Processes to train with on this machine.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Imports = Annotated[
+    list[str] | None, typer.Option("--import", metavar="MODULE", help="Include this module's components.")
+]
+
+
+class Mode(StrEnum):
+    MIN = "min"
+    MAX = "max"
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(segue.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A training engine for PyTorch in which a run is a function of its config."""
+
+
+@app.command()
+def train(
+    config: ConfigName,
+    overrides: Overrides = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder; runs/<config name> by default.")] = None,
+    new: Annotated[bool, typer.Option("--new", help="Add the date and time to the folder, for a fresh run.")] = False,
+    nproc: Processes = 1,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Go on although the latest stage has changed.")
+    ] = False,
+    redo: Annotated[
+        str | None, typer.Option(metavar="STAGE", help="Train again from here; old results move aside.")
+    ] = None,
+    until: Annotated[str | None, typer.Option(metavar="STAGE", help="Stop after this stage.")] = None,
+    reuse: Annotated[
+        list[Path] | None, typer.Option(metavar="DIR", help="Copy identical stages from this run, or the runs in it.")
+    ] = None,
+) -> None:
+    """Train. The same command again resumes."""
+    if nproc > 1 and "WORLD_SIZE" not in os.environ:
+        from segue.config.loading import load
+
+        load(config, overrides or ())  # Once, so that its errors are shown once.
+        raise typer.Exit(launch(sys.argv[1:], nproc)[0])
+    if nproc > 1 and nproc != int(os.environ["WORLD_SIZE"]):
+        raise InputError(
+            f"--nproc {nproc} contradicts the launcher's {os.environ['WORLD_SIZE']} processes; leave it out"
+        )
+    from segue.cli import printing
+    from segue.run import api
+
+    result = api.train(
+        config,
+        overrides or (),
+        out=out,
+        new=new,
+        accept_changes=accept_changes,
+        redo=redo,
+        until=until,
+        reuse=reuse or (),
+    )
+    if os.environ.get("RANK", "0") == "0":
+        printing.result(result, result.out)
+
+
+@app.command()
+def check(config: ConfigName, overrides: Overrides = None) -> None:
+    """Find every config error, try one batch through each stage and split, and print the plan."""
+    loaded = _load(config, overrides)
+    from segue.cli import printing
+    from segue.run.plan import make_plan
+    from segue.run.rehearsal import rehearse_all
+
+    printing.plan(rehearse_all(make_plan(loaded, None, [])))
+
+
+@app.command()
+def verify(
+    config: ConfigName,
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(min=2, help="Steps per stage; the stop comes halfway.")] = 6,
+) -> None:
+    """Prove on a few steps that this config resumes exactly, or name the part that does not."""
+    from segue.run.verify import verify
+
+    print(verify(config, overrides or [], steps))
+
+
+@app.command()
+def show(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+    """Print the resolved config."""
+    from segue.config.loading import to_yaml
+
+    resolved = _load(config, overrides, complete=False).resolved()
+    print(json.dumps(resolved, indent=2, default=repr) if as_json else to_yaml(resolved).rstrip())
+
+
+@app.command("list")
+def list_components(
+    what: Annotated[str | None, typer.Argument(metavar="[KIND or NAME]")] = None, imports: Imports = None
+) -> None:
+    """List the components, those of a kind, or the arguments of one."""
+    from segue.cli.listing import listing
+
+    _import(imports)
+    print(listing(what))
+
+
+@app.command()
+def schema(imports: Imports = None) -> None:
+    """Print a JSON Schema of the config, for editors."""
+    from segue.config.schema import json_schema
+
+    _import(imports)
+    print(json.dumps(json_schema()))
+
+
+@app.command()
+def status(run: Annotated[str, typer.Argument(metavar="RUN[:STAGE]")], as_json: AsJson = False) -> None:
+    """Show how far a run is, with its stages and checkpoints."""
+    from segue.cli import printing
+    from segue.run.status import status_of
+
+    found = status_of(run)
+    print(json.dumps(found, indent=2)) if as_json else printing.status(found)
+
+
+@app.command()
+def peek(
+    config: ConfigName,
+    overrides: Overrides = None,
+    step: Annotated[int, typer.Option(help="The step, counted from 1 as in the log.")] = 1,
+    stage: Annotated[str | None, typer.Option(help="The stage; the first by default.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Where to write the picture.")] = None,
+) -> None:
+    """Print the sample indices of a step, and draw its augmented images."""
+    loaded = _load(config, overrides)
+    from segue.run.peek import peek, save_picture
+
+    description, picture = peek(loaded, stage, step)
+    path = save_picture(picture, out, f"{loaded.name}-step-{step}") if picture else None
+    print(json.dumps(description | {"picture": path and str(path)}))
+
+
+@app.command()
+def sweep(
+    config: ConfigName,
+    grid: Annotated[list[str], typer.Argument(metavar="KEY=A,B,C...", help="The values to try.")],
+    out: Annotated[Path | None, typer.Option(help="The sweep's folder; runs/<config name>-sweep by default.")] = None,
+    nproc: Processes = 1,
+    metric: Annotated[str | None, typer.Option(help="What to rank by; evaluate.best by default.")] = None,
+    mode: Annotated[Mode | None, typer.Option(help="Needed if the metric has no direction.")] = None,
+) -> None:
+    """Train every combination, sharing the stages that they have in common, and rank them."""
+    from segue.cli import printing
+    from segue.run.sweep import sweep
+
+    summary = sweep(config, grid, out or Path("runs", f"{Path(config).stem}-sweep"), nproc, metric, mode)
+    printing.sweep(summary)
+    if not any(row["runs"] for row in summary["rows"]):
+        raise SegueError("every trial failed")
+
+
+def _load(config: str, overrides: list[str] | None, complete: bool = True) -> Any:
+    from segue.config.loading import load
+
+    loaded = load(config, overrides or (), complete=complete)
+    for note in loaded.notes:
+        say(f"note: {note}")
+    return loaded
+
+
+def _import(modules: list[str] | None) -> None:
+    if modules:
+        from segue.config.loading import load
+
+        load({"imports": modules, "import_paths": ["."]}, complete=False)
+
+
+def _stop_at_once(number: int, frame: Any) -> None:
+    raise Stopped("Stopped by a signal")
+
+
+def main() -> None:
+    follow_parent()
+    try:
+        with handling_signals(_stop_at_once):
+            app(prog_name="segue")
+    except Stopped as stop:
+        say(f"{stop}. The same command goes on.")
+        raise
+    except SegueError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)

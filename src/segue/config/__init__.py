@@ -1,0 +1,1 @@
+"""From files and overrides to checked settings: read, merge, interpolate, check. Imports no torch of its own."""

@@ -1,0 +1,49 @@
+"""Making a config's own folder importable, and importing the modules that it lists."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+
+from segue import registry
+from segue.config.nodes import Node, Problems
+from segue.errors import describe, suggest
+
+_config_folders: set[Path] = set()
+
+
+def add_folders(folders: list[Path]) -> None:
+    """Put the folders first on the import path, the last one foremost."""
+    for folder in folders:
+        if str(folder) not in sys.path:
+            _config_folders.add(folder)
+        _unload_namesakes(folder, folders)
+        sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+    importlib.invalidate_caches()
+
+
+def import_modules(modules: list[Node], folders: list[Path], problems: Problems) -> None:
+    for module in modules:
+        try:
+            importlib.import_module(module.value)
+        except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and f"{module.value}.".startswith(f"{error.name}."):
+                beside = [file.stem for folder in folders for file in folder.glob("*.py")]
+                message = f"there is no module named {module.value!r}.{suggest(module.value, beside)}"
+            else:
+                message = f"importing {module.value} failed: {describe(error)}"
+            problems.add(module.origin, ("imports",), message)
+
+
+def _unload_namesakes(folder: Path, in_use: list[Path]) -> None:
+    """Two configs may each have a `my_parts` beside them, and each must get its own."""
+    others = _config_folders.difference(in_use)
+    if not others:
+        return
+    for name, module in list(sys.modules.items()):
+        file, top = vars(module).get("__file__") if module else None, name.partition(".")[0]
+        if not isinstance(file, str) or not any(file.startswith(f"{other}{os.sep}{top}") for other in others):
+            continue
+        if (folder / f"{top}.py").exists() or (folder / top / "__init__.py").exists():
+            registry.forget(name)
+            del sys.modules[name]

@@ -1,0 +1,254 @@
+"""Every key of a config. The checker, the JSON Schema and the manual's reference are all made from these classes."""
+
+from collections.abc import Iterator
+from dataclasses import MISSING, dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from segue.config.annotations import Interval, Length, Position
+from segue.config.spec import Component, Section, Units
+from segue.durations import COUNTED, SECONDS, Duration, parse
+from segue.errors import suggest
+
+Time = Annotated[Duration, Units(tuple(SECONDS))]
+IntervalOrTime = Annotated[Duration, Units((*COUNTED, "%", *SECONDS))]
+Share = Annotated[float, Field(gt=0, le=1)]
+Schedule = Annotated[Any, Component("schedule")]
+Optimizer = Annotated[Any, Component("optimizer")]
+Transform = Annotated[Any, Component("transform")]
+
+
+def key(about: str, default: Any = MISSING, *, incidental: bool = False) -> Any:
+    """A setting. An incidental one does not affect the weights, so it is no part of a stage's identity."""
+    metadata = {"about": about, "incidental": incidental}
+    if isinstance(default, type):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(kw_only=True)
+class Range(Section):
+    start: int | None = key("The first index; a negative one counts from the end", None)
+    stop: int | None = key("The index after the last", None)
+
+
+@dataclass(kw_only=True)
+class Split(Section):
+    dataset: Annotated[Any, Component("dataset")] = key("The samples")
+    subset: PositiveInt | Share | list[NonNegativeInt] | Range | None = key(
+        "A count or a fraction (the same spread-out samples for every seed), a list of indices, or a range", None
+    )
+    transforms: list[Transform] = key("Applied to each sample, in the workers", list)
+    batch_transforms: list[Transform] = key("Applied to each batch, on the device", list)
+    collate: Annotated[Any, Component("function")] | None = key("Samples to a batch; `stack` by default", None)
+    workers: NonNegativeInt = key("Loading processes per rank", 0, incidental=True)
+    micro_batch_size: PositiveInt | None = key("At most this many samples per forward pass", None, incidental=True)
+    on_device: bool = key("Keep an in-memory dataset on the device", False, incidental=True)
+    shards: PositiveInt | Literal["self"] = key("How an iterable dataset is split for reading", 1)
+    skip_unreadable: bool = key("Leave out and count the samples that fail to load", False)
+
+
+@dataclass(kw_only=True)
+class Stream(Split):
+    batch_size: PositiveInt = key("Samples per update, over all processes")
+    shuffle: bool = key("A new order in every epoch", True)
+    sampler: Annotated[Any, Component("sampler")] | None = key("Decides the order, in place of `shuffle`", None)
+
+
+@dataclass(kw_only=True)
+class TrainSplit(Stream):
+    drop_last: bool = key("Leave out an epoch's short last batch", False)
+    streams: dict[str, Stream] = key("Further training data by name; a batch is then a mapping of batches", dict)
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if "train" in self.streams:
+            yield "streams.train", "this name is the main stream's"
+        for name, stream in self.streams.items():
+            if stream.micro_batch_size:
+                yield f"streams.{name}.micro_batch_size", "a further stream is cut into as many parts as the main one"
+
+
+@dataclass(kw_only=True)
+class EvalSplit(Split):
+    batch_size: PositiveInt | None = key("Samples per batch, over all processes; by default as in training", None)
+    metrics: dict[str, Annotated[Any, Component("metric")] | None] = key(
+        "Added to the task's own; `null` removes one of those", dict
+    )
+    when: Literal["interval", "end", "manual"] = key("With `evaluate.every`, only at the end, or never", "interval")
+    loss: bool | None = key("Also call the task's `loss`; by default only where it is needed", None)
+    shuffle: Literal[False] = key("Evaluation keeps the dataset's order", False)
+    drop_last: Literal[False] = key("Evaluation counts every sample", False)
+
+
+@dataclass(kw_only=True)
+class Data(Section):
+    others = "splits"
+    train: TrainSplit = key("The training data")
+    splits: dict[str, EvalSplit] = key("Every other key is an evaluation split", dict, incidental=True)
+
+
+@dataclass(kw_only=True)
+class NamedOptimizer(Section):
+    optimizer: Optimizer = key("The optimizer")
+    parameters: list[str] = key("Patterns for its parameters; the first optimizer that matches one takes it")
+    schedule: Schedule | None = key("Its rate's schedule, in place of the stage's", None)
+
+
+@dataclass(kw_only=True)
+class Phase(Section):
+    optimizers: list[str] = key("The optimizers that it steps; by default the one of its own name", list)
+    every: PositiveInt = key("It runs in every Nth step", 1)
+
+
+@dataclass(kw_only=True)
+class GroupRule(Section):
+    match: list[str] = key("Patterns for the parameters")
+    lr_scale: NonNegativeFloat | None = key("Multiplies the rate", None)
+    decay_scale: NonNegativeFloat | None = key("Multiplies the weight decay", None)
+    schedule: Schedule | None = key("The rate's schedule, in place of the optimizer's", None)
+    options: dict[str, Any] = key("Any of the optimizer's settings, such as `momentum`", dict)
+
+
+@dataclass(kw_only=True)
+class LayerDecay(Section):
+    rate: Share = key("Each layer's rate is this times the next one's")
+    layers: list[str] = key("Module patterns from the input up; each matching module is a layer")
+
+
+@dataclass(kw_only=True)
+class Schedules(Section):
+    momentum: Schedule | None = key("Multiplies the momentum, or the first beta", None)
+    weight_decay: Schedule | None = key("Multiplies the weight decay", None)
+
+
+@dataclass(kw_only=True)
+class Average(Section):
+    shorthand = "method"
+    method: Annotated[Any, Component("average")] = key("`ema` or `swa`")
+    start: Position = key("Until here the average equals the live weights", parse(0))
+    every: Interval = key("How often it is updated", parse(1))
+    buffers: bool = key("Average floating-point buffers too; otherwise the live ones are used", True)
+
+
+@dataclass(kw_only=True)
+class Init(Section):
+    match: list[str] = key("Patterns for the parameters")
+    initializer: Annotated[Any, Component("initializer")] = key("How to fill them")
+
+
+@dataclass(kw_only=True)
+class Pretrained(Section):
+    shorthand = "source"
+    source: Path = key("A run (`RUN[:stage[:step]]`), a safetensors file or a weights-only `.pt` file")
+    into: str = key("The module to load into, relative to the task", "model")
+    rename: dict[str, str] = key("Prefixes in the source, each with the one to put in its place", dict)
+    may_differ: list[str] = key("Patterns for keys that may be missing, left over or of another shape", list)
+
+
+@dataclass(kw_only=True)
+class Best(Section):
+    shorthand = "metric"
+    metric: str = key("Such as `val/accuracy`")
+    mode: Literal["min", "max"] | None = key("Needed if the metric has no direction of its own", None)
+
+
+@dataclass(kw_only=True)
+class Evaluate(Section):
+    every: Interval | None = key("How often, besides the end of the stage", None)
+    best: Best | None = key("The metric whose best checkpoint is kept", None)
+    weights: Literal["average", "live"] | None = key("What is scored and exported; the average if there is one", None)
+
+
+@dataclass(kw_only=True)
+class Checkpoint(Section):
+    every: IntervalOrTime = key("How often, besides the end of the stage", parse("10 min", tuple(SECONDS)))
+    keep: PositiveInt = key("How many of the latest stay, besides the best", 3)
+    keep_every: Interval | None = key("Save at this interval too, and keep those for good", None)
+
+
+@dataclass(kw_only=True)
+class Log(Section):
+    every: Interval = key("How often a training line is written", parse(50))
+    timing: bool = key("Measure where each step's time goes; synchronises the device", False)
+
+
+@dataclass(kw_only=True)
+class Runtime(Section):
+    device: Literal["auto", "cpu", "cuda", "mps"] = key("`auto` takes an accelerator if any", "auto", incidental=True)
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = key("`auto` is bf16 where the hardware has it", "fp32")
+    strategy: Literal["auto"] | Annotated[Any, Component("strategy")] = key(
+        "`single`, `ddp` or `fsdp`; `auto` is `ddp` on several processes", "auto", incidental=True
+    )
+    compile: bool = key("Compile the task's networks", False, incidental=True)
+    channels_last: bool = key("Keep convolution weights in the channels-last layout", False, incidental=True)
+    deterministic: bool = key("Use deterministic kernels only", False, incidental=True)
+    cudnn_benchmark: bool = key("Let cuDNN time its kernels, unless deterministic", True, incidental=True)
+    tf32: bool = key("Allow TF32 in matrix products and convolutions", False)
+    sync_batchnorm: bool = key("BatchNorm uses the statistics of all processes", False)
+    recompute: list[str] = key("Patterns for modules whose activations are recomputed", list, incidental=True)
+    threads: PositiveInt | None = key("Threads per process; by default as at the first start", None, incidental=True)
+    affinity: bool = key("Pin each process to its share of the cores, near its GPU", False, incidental=True)
+    time_limit: Time | None = key("Save and stop, as on a signal, after this long", None, incidental=True)
+    watchdog: Time | None = key("Print every thread's stack when a step takes this long", None, incidental=True)
+    rollbacks: NonNegativeInt = key("How many non-finite steps to roll back and skip", 0, incidental=True)
+
+
+@dataclass(kw_only=True)
+class Settings(Section):
+    """One stage."""
+
+    seed: int = key("Everything random derives from it", 0)
+    task: Annotated[Any, Component("task")] = key("The networks and their losses; any task also takes `loss_weights`")
+    data: Data = key("Training data and evaluation splits")
+    length: Length | None = key("How long the stage trains", None)
+    loop: Annotated[Any, Component("loop")] | None = key("What one step does; `standard` by default", None)
+    optimizer: Optimizer | None = key("Takes the parameters that none of `optimizers` does", None)
+    optimizers: dict[str, NamedOptimizer] = key("Further optimizers by name", dict)
+    phases: dict[str, Phase] = key("The parts of a step in order, each with its own loss", dict)
+    schedule: Schedule | None = key("Multiplies the rate; constant by default", None)
+    schedules: Schedules = key("Schedules for the optimizer's other settings", Schedules)
+    param_groups: dict[str, GroupRule] = key("Rules by name; for each setting the last one that matches wins", dict)
+    layer_decay: LayerDecay | None = key("Lower rates for earlier layers", None)
+    gradient_transforms: list[Annotated[Any, Component("gradient_transform")]] = key("Such as `clip_norm`", list)
+    average: Average | None = key("Keep an average of the weights", None)
+    train_only: list[str] = key("Patterns for what trains; the rest is frozen", list)
+    freeze: list[str] = key("Patterns for what does not train", list)
+    start_from: str | None = key(
+        "In place of the stage before: an earlier one (`NAME`, `NAME:best`), a run, or `scratch`", None
+    )
+    keep_optimizer: bool = key("Carry the optimizers' state into this stage", False)
+    init: dict[str, Init] = key("Initializers by name, applied in order after any weights are carried in", dict)
+    pretrained: Pretrained | list[Pretrained] | None = key("Weights to load, after `init`", None)
+    hooks: dict[str, Annotated[Any, Component("hook")]] = key("Hooks by name, called in order", dict)
+    evaluate: Evaluate = key("When to evaluate", Evaluate, incidental=True)
+    checkpoint: Checkpoint = key("When to save", Checkpoint, incidental=True)
+    log: Log = key("When to log", Log, incidental=True)
+    loggers: dict[str, Annotated[Any, Component("logger")] | None] = key(
+        "Loggers by name, beside `console`", dict, incidental=True
+    )
+    runtime: Runtime = key("Device, precision and processes", Runtime)
+    restrictions: list[str] = key("Comparisons that must hold, such as `a.b <= c.d`", list, incidental=True)
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if self.length is None and not getattr(getattr(self.schedule, "factory", None), "supplies_length", False):
+            yield "length", "missing; say how long to train, as in `length: 4 epochs`"
+        if self.optimizer is None and not self.optimizers:
+            yield "optimizer", "missing; name one, as in `optimizer: {type: adamw, lr: 1e-3}`"
+        if "main" in self.optimizers:
+            yield "optimizers.main", "this name is that of `optimizer`"
+        if self.evaluate.weights == "average" and self.average is None:
+            yield "evaluate.weights", "there is no `average` to evaluate"
+        known = [*self.optimizers, *(["main"] if self.optimizer else [])]
+        stepped = set()
+        for name, phase in self.phases.items():
+            for optimizer in phase.optimizers or [name]:
+                stepped.add(optimizer)
+                if optimizer not in known:
+                    yield f"phases.{name}", f"unknown optimizer {optimizer!r}.{suggest(optimizer, known)}"
+        if self.phases and stepped < set(known):
+            yield "phases", f"no phase steps the optimizer {min(set(known) - stepped)!r}"
+        for name in self.data.splits:
+            if "/" in name or name in ("time", "data"):
+                yield f"data.{name}", "a split's name has no '/', and is neither 'time' nor 'data'"

@@ -1,0 +1,114 @@
+"""What checking produces: specs that are ready to build, and sections of settings."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import PurePath
+from typing import Any, ClassVar
+
+from segue.config.nodes import KeyPath, Origin
+from segue.durations import Duration
+
+
+@dataclass(frozen=True)
+class Component:
+    """`Annotated[X, Component("loss")]` marks an argument as a component of that kind, so a bare name is built."""
+
+    kind: str
+
+
+@dataclass(frozen=True)
+class Units:
+    """Marks a duration, with the units that it may have."""
+
+    allowed: tuple[str, ...]
+    positive: bool = True
+
+
+@dataclass
+class Spec:
+    """A factory with checked arguments, which may hold further specs."""
+
+    name: str | None
+    """None where the config wrote only the arguments, because the annotation names the class."""
+    factory: Callable[..., Any]
+    kind: str | None
+    arguments: dict[str, Any]
+    path: KeyPath
+    origin: Origin
+    partial: bool = False
+    """The config asked for the factory, not its product."""
+    bound: bool = False
+    """The function is itself the component, and the arguments are bound to it."""
+    config_class: type | None = None
+    """The arguments build this class, and the factory takes the result."""
+    extras: dict[str, Any] = field(default_factory=dict)
+    """Keys of the spec that the engine reads and the factory does not."""
+
+    @property
+    def receiver(self) -> Callable[..., Any]:
+        return self.config_class or self.factory
+
+
+@dataclass
+class Given:
+    """A value that is passed on as it is: `_raw_` data, a `_ref_`, a converted number, or a live object."""
+
+    value: Any
+    written: Any
+    live: bool = False
+
+
+class Section:
+    """Base of the dataclasses that hold Segue's own settings."""
+
+    shorthand: ClassVar[str | None] = None
+    """The field that a lone value stands for."""
+    others: ClassVar[str | None] = None
+    """The field that collects every key that is not a field."""
+    written: tuple[str, ...] = ()
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        """Keys that are wrong in the light of other keys, each with the reason."""
+        return iter(())
+
+
+def children(value: Any) -> dict[Any, Any]:
+    """What the config wrote inside a checked value, by key."""
+    if isinstance(value, Spec):
+        return value.arguments | value.extras
+    if isinstance(value, Section):
+        found = {name: getattr(value, name) for name in value.written if name != value.others}
+        return found | (getattr(value, value.others) if value.others else {})
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return value if isinstance(value, dict) else {}
+
+
+def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    yield path, value
+    for key, child in children(value).items():
+        yield from walk(child, (*path, key))
+
+
+def render(value: Any) -> Any:
+    """A checked value as plain data that, read as a config, means the same."""
+    if isinstance(value, Given):
+        return value.written
+    if isinstance(value, list | tuple):
+        return [render(item) for item in value]
+    if isinstance(value, Spec | Section | dict):
+        head: dict[str, Any] = {"type": value.name} if isinstance(value, Spec) and value.name else {}
+        if isinstance(value, Spec) and value.partial:
+            head["_partial_"] = True
+        return head | {key: render(child) for key, child in children(value).items()}
+    if isinstance(value, Duration):
+        return value.written
+    if isinstance(value, Enum):
+        return value.name
+    return str(value).replace("${", "$${") if isinstance(value, str | PurePath) else value
+
+
+def qualified_name(thing: Any) -> str:
+    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    return f"{named.__module__}.{named.__qualname__}"

@@ -1,0 +1,132 @@
+"""From samples to a micro-batch on the device: transforms, collation, batch transforms."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from segue import trees
+from segue.data.batches import Batch, MicroBatch
+from segue.data.transforms import Applied, Rows
+from segue.errors import InputError, SegueError, describe
+from segue.randomness import reseed
+from segue.seeds import derive, nth
+
+# What decoders raise for a bad file. Any other exception is a bug, and is never skipped.
+UNREADABLE = (OSError, ValueError, EOFError, SyntaxError, InputError)
+
+
+@dataclass
+class Unreadable:
+    reason: str
+
+
+@dataclass
+class Pipeline:
+    name: str
+    transforms: list[Applied]
+    collate: Callable[[list[Any]], Any]
+    batch_transforms: list[Applied]
+    device: torch.device
+    skip_unreadable: bool = False
+    observer: Callable[[str, Any], None] | None = None
+    """Sees every intermediate result, with the key path of the component that made it."""
+
+    def sample(self, read: Callable[[], Any], seed: int, name: Callable[[], str]) -> Any:
+        """Read and transform one sample under its own seed."""
+        reseed(seed)
+        source = "dataset"
+        try:
+            sample = read()
+            if self.observer:
+                self.observer(f"{self.name}.{source}", sample)
+            for index, transform in enumerate(self.transforms):
+                source = f"transforms.{index}"
+                sample = transform(sample)
+                if self.observer:
+                    self.observer(f"{self.name}.{source}", sample)
+        except Exception as error:
+            reason = f"{self.name}.{source}: {name()}: {describe(error)}"
+            if source != "dataset" or not isinstance(error, UNREADABLE):
+                raise SegueError(reason) from error
+            if self.skip_unreadable:
+                return Unreadable(reason)
+            raise InputError(f"{reason}\nTo leave such samples out, set {self.name}.skip_unreadable=true") from error
+        return sample
+
+    def fill(self, batch: Batch, sample_at: Callable[[int], Any], gather: Callable[[Any], Any] | None = None) -> Batch:
+        """Give each micro-batch its data."""
+        mixes = any(transform.mixes for transform in self.batch_transforms)
+        for part in batch.parts:
+            part.loaded = sorted({*part.rows, *(batch.total - 1 - row for row in part.rows)}) if mixes else part.rows
+            if gather:
+                try:
+                    part.data = gather(part.loaded)
+                    continue
+                except UNREADABLE:
+                    pass  # One by one, the culprit is named or skipped.
+            with one_thread():
+                self._collate(batch, part, {row: sample_at(row) for row in part.loaded})
+        return batch
+
+    def _collate(self, batch: Batch, part: MicroBatch, samples: dict[int, Any]) -> None:
+        if self.skip_unreadable:
+            lost = [row for row, sample in samples.items() if isinstance(sample, Unreadable)]
+            batch.skipped += [samples[row].reason for row in lost if row in part.rows and not part.filler]
+            part.rows = [row for row in part.rows if row not in lost]
+            part.loaded = [row for row in part.loaded if row not in lost]
+        if not part.rows:
+            return
+        reseed(derive(batch.seed, "collate", part.index))
+        try:
+            part.data = self.collate([samples[row] for row in part.loaded])
+        except InputError as error:
+            raise InputError(f"{self.name}: {error}") from error
+        if self.observer:
+            self.observer(f"{self.name}.collate", part.data)
+
+    def finish(self, batch: Batch) -> Batch:
+        """Move to the device and run the batch transforms. This is the part that the main process does."""
+        batch.parts = [part for part in batch.parts if part.rows]
+        for part in batch.parts:
+            if self.device.type != "cpu":
+                part.data = trees.to_device(part.data, self.device)
+            if self.batch_transforms:
+                self._transform(batch, part)
+        return batch
+
+    def _transform(self, batch: Batch, part: MicroBatch) -> None:
+        loaded = part.loaded
+        index = torch.arange(loaded.start, loaded.stop) if isinstance(loaded, range) else torch.tensor(loaded)
+        rows = Rows(index, batch.total, self.device)
+        for position, transform in enumerate(self.batch_transforms):
+            seed = nth(batch.seed, position)
+            reseed(seed if transform.takes_rows else nth(seed, part.index), self.device)
+            part.data = transform(part.data, rows)
+            if self.observer:
+                self.observer(f"{self.name}.batch_transforms.{position}", part.data)
+        if len(loaded) != len(part.rows):
+            part.data = _take(part.data, [loaded.index(row) for row in part.rows], len(loaded))
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Workers run one torch thread, and the thread count changes the bits of some transforms."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _take(data: Any, positions: list[int], size: int, top: bool = True) -> Any:
+    if isinstance(data, Tensor):
+        return data[positions] if data.shape[:1] == (size,) else data
+    if isinstance(data, list) and not top and len(data) == size:
+        return [data[position] for position in positions]
+    items = trees.branches(data)
+    return trees.rebuild(data, {k: _take(v, positions, size, False) for k, v in items.items()}) if items else data

@@ -1,0 +1,37 @@
+"""Datasets made of others."""
+
+from typing import Any
+
+import numpy as np
+from pydantic import NonNegativeFloat, PositiveInt
+from torch.utils.data import ConcatDataset, Dataset
+
+from segue.data.datasets import is_iterable
+from segue.errors import InputError
+
+
+class Concat(ConcatDataset[Any]):
+    """One dataset after another."""
+
+    def __init__(self, datasets: list[Dataset[Any]]) -> None:
+        if not datasets or any(map(is_iterable, datasets)):
+            raise InputError("needs one or more datasets with indices; iterable ones cannot be combined")
+        super().__init__(datasets)
+
+
+class Repeat(Concat):
+    """The same dataset several times in each epoch, each time with other augmentation."""
+
+    def __init__(self, dataset: Dataset[Any], times: PositiveInt) -> None:
+        super().__init__([dataset] * times)
+
+
+class Mixture(Concat):
+    """Shuffled training draws from each dataset in proportion to its weight, whatever its size."""
+
+    def __init__(self, datasets: list[Dataset[Any]], weights: list[NonNegativeFloat]) -> None:
+        super().__init__(datasets)
+        if len(weights) != len(datasets):
+            raise InputError(f"has {len(datasets)} datasets but {len(weights)} weights")
+        sizes = np.diff([0, *self.cumulative_sizes])
+        self.mixture_weights = np.repeat(np.asarray(weights) / sizes.clip(min=1), sizes)

@@ -1,0 +1,1 @@
+"""The loop, the step and evaluation. Nothing here touches a file."""

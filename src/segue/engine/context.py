@@ -1,0 +1,123 @@
+"""What tasks, hooks and step functions know about the stage that they run in."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from segue.data.batches import Batch
+from segue.durations import Clock, Progress
+from segue.engine.meter import Meter
+from segue.engine.task import Task
+from segue.engine.timer import Timer
+from segue.errors import InputError, suggest
+from segue.optim.optimizers import Optimizers
+from segue.randomness import reseed
+from segue.runtime.runtime import Runtime
+from segue.seeds import derive
+
+
+class Context:
+    """One stage's state. There is no global one, so two runs in a process do not meet."""
+
+    def __init__(
+        self, stage: str, seed: int, clock: Clock, task: Task, optimization: Optimizers, runtime: Runtime
+    ) -> None:
+        self.stage, self.seed, self.clock = stage, seed, clock
+        self.task, self.optimization, self.runtime = task, optimization, runtime
+        self.step = 0
+        """Completed steps."""
+        self.epoch = 0
+        """The epoch of the current or last step, from 0."""
+        self.lr: float | None = None
+        """The rate that the last step used in the first parameter group."""
+        self.phase: str | None = None
+        self.split = "train"
+        self.out = Path()
+        """The stage's folder."""
+        self.batch = Batch([], 0, 0, 0)
+        self.meter = Meter("train", strict=True)
+        self.timer = Timer(runtime.device)
+        self.loss_weights: dict[str, float | Callable[[Progress], float]] = {}
+        self.directions: dict[str, bool | None] = {}
+        """Each evaluation metric, with whether higher is better."""
+        self.logs_this_step = False
+        self.skipped_steps: list[int] = []
+        self.stopping = self.pausing = self.saving = False
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self.step, self.clock)
+
+    @property
+    def length(self) -> int:
+        return self.clock.total
+
+    @property
+    def finished(self) -> bool:
+        return self.stopping or self.step >= self.clock.total
+
+    @property
+    def device(self) -> torch.device:
+        return self.runtime.device
+
+    @property
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        return self.optimization.named
+
+    @property
+    def micro_batches(self) -> list[Any]:
+        """This process's share of the current step's batch."""
+        return [part.data for part in self.batch.parts if not part.filler]
+
+    def log(self, name: str, value: Tensor | float, count: float = 1) -> None:
+        """The next line gets the mean since the line before, over all processes, as `<split>/<name>`."""
+        if isinstance(value, Tensor) and value.numel() != 1:
+            raise InputError(f"ctx.log({name!r}, ...) takes one number, not a tensor of shape {tuple(value.shape)}")
+        self.meter.add(self.step, name, value, count)
+
+    @contextmanager
+    def logging_as(self, split: str) -> Iterator[Meter]:
+        """Inside the block, `log` goes to a new meter for this split."""
+        before = self.meter, self.split
+        self.meter, self.split = Meter(split), split
+        try:
+            yield self.meter
+        finally:
+            self.meter, self.split = before
+
+    def stop(self) -> None:
+        """End the stage after this step, as if its length were up."""
+        self.stopping = True
+
+    def pause(self) -> None:
+        """Save and stop after this step, as on a signal."""
+        self.pausing = True
+
+    def save(self) -> None:
+        """Write a checkpoint after this step."""
+        self.saving = True
+
+    def higher_is_better(self, metric: str, mode: str | None = None) -> bool:
+        """The direction of an evaluation metric, or an InputError if there is no such metric or it has none."""
+        parent = metric.rpartition("/")[0] + "/*"
+        if metric not in self.directions and parent not in self.directions:
+            raise InputError(f"no evaluation gives {metric!r}.{suggest(metric, self.directions)}")
+        direction = self.directions.get(metric, self.directions.get(parent)) if mode is None else mode == "max"
+        if direction is None:
+            raise InputError(f"{metric!r} does not say whether higher is better; add `mode: max` or `mode: min`")
+        return direction
+
+    def reseed(self, *purpose: int | str) -> None:
+        """Seed the global generators from the run's seed, the stage, the step and a purpose."""
+        reseed(derive(self.seed, self.stage, self.step, *purpose), self.runtime.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("step", "epoch", "lr", "stopping", "skipped_steps")}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step, self.epoch, self.lr, self.stopping = (state[name] for name in ("step", "epoch", "lr", "stopping"))
+        self.skipped_steps = sorted({*self.skipped_steps, *state["skipped_steps"]})

@@ -1,0 +1,177 @@
+"""Scoring a split. Every process feeds its metrics all outputs in dataset order, so any metric is right on any number."""
+
+import copy
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from segue import dist, trees
+from segue.data.batches import MicroBatch
+from segue.data.streams import Stream
+from segue.engine import losses
+from segue.engine.context import Context
+from segue.engine.task import Scored, overrides
+from segue.errors import InputError
+from segue.notices import warn
+from segue.randomness import reseed
+from segue.seeds import derive
+
+
+class WholeSplit:
+    """Makes a metric of a function, which gets the outputs of the whole split, concatenated in dataset order."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.higher_is_better = getattr(getattr(function, "func", function), "higher_is_better", None)
+        self.reset()
+
+    def reset(self) -> None:
+        self.outputs: list[Any] = []
+
+    def compute(self) -> Any:
+        return _call(self.function, trees.concatenate(self.outputs))
+
+
+class Evaluator:
+    def __init__(
+        self, name: str, stream: Stream, metrics: dict[str, Any], with_loss: bool, device: torch.device
+    ) -> None:
+        self.name, self.stream, self.with_loss = name, stream, with_loss
+        self.metrics = {key: _adopt(key, metric, device) for key, metric in metrics.items()}
+        self.limit: int | None = None
+        """At most this many batches."""
+
+    def run(self, ctx: Context) -> dict[str, Any]:
+        scores = self._feed(ctx, self.metrics, self.limit)
+        for name, metric in self.metrics.items():
+            scores |= _flatten(f"{self.name}/{name}", metric.compute())
+        return scores
+
+    def rehearse(self, ctx: Context) -> dict[str, bool | None]:
+        """Score one batch with copies of the metrics. Returns the names that a real run gives, with their directions."""
+        metrics = copy.deepcopy(self.metrics)
+        found: dict[str, bool | None] = {
+            key: False if key.startswith(f"{self.name}/loss") else None for key in self._feed(ctx, metrics, 1)
+        }
+        for name, metric in metrics.items():
+            key = f"{self.name}/{name}"
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    keys = list(_flatten(key, metric.compute()))
+            except (ValueError, RuntimeError, ArithmeticError, IndexError):
+                keys = [key, f"{key}/*"]  # One batch can be too little, as for a ranking.
+            found |= dict.fromkeys(keys, getattr(metric, "higher_is_better", None))
+        return found
+
+    def _feed(self, ctx: Context, metrics: dict[str, Any], limit: int | None) -> dict[str, Any]:
+        with ctx.logging_as(self.name) as meter, evaluating(ctx.task):
+            for metric in metrics.values():
+                metric.reset()
+            for batch in itertools.islice(self.stream.one_pass(), limit):
+                for reason in batch.skipped:
+                    warn(f"skipped {reason.splitlines()[0]}")
+                    ctx.log("skipped", 1, count=0)
+                outputs = [(part.index, self._outputs(ctx, part, batch.seed), part.filler) for part in batch.parts]
+                if metrics:
+                    self._update(ctx, metrics, [(index, output) for index, output, filler in outputs if not filler])
+            return meter.take()
+
+    @torch.no_grad()
+    def _outputs(self, ctx: Context, part: MicroBatch, seed: int) -> Any:
+        reseed(derive(seed, part.index), ctx.device)
+        with ctx.runtime.precision.autocast(), ctx.meter.muted(part.filler):
+            outputs = ctx.task.evaluate(part.data, ctx) if overrides(ctx.task, "evaluate") else None
+            if isinstance(outputs, Scored):
+                outputs, terms = outputs.outputs, losses.terms_of(outputs.losses)
+            else:
+                terms = self._losses(ctx, part) if self.with_loss else {}
+        counts = losses.counts_of(ctx, part) if terms else {}
+        for term, value in terms.items():
+            count = losses.count_for(counts, term)
+            if count is None:  # A sum is reported per sample, so that the batch size makes no difference.
+                value, count = value / len(part.rows), len(part.rows)
+            if count:
+                ctx.meter.add_loss(0, term, value, count, losses.weight_of(ctx, term))
+        return trees.map_tensors(
+            lambda each: each.float() if each.dtype in (torch.bfloat16, torch.half) else each, outputs
+        )
+
+    def _losses(self, ctx: Context, part: MicroBatch) -> dict[str, Tensor]:
+        terms = {}
+        for phase in ctx.optimization.phases:
+            ctx.phase = phase.name
+            found = losses.terms_of(ctx.task.loss(part.data, ctx))
+            terms |= {phase.name if phase.name and term == "loss" else term: value for term, value in found.items()}
+        ctx.phase = None
+        return terms
+
+    @torch.no_grad()
+    def _update(self, ctx: Context, metrics: dict[str, Any], own: list[tuple[int, Any]]) -> None:
+        everyones = sorted((entry for each in dist.all_gather(own) for entry in each), key=lambda entry: entry[0])
+        for _, outputs in everyones:
+            if outputs is None:
+                raise InputError(
+                    f"data.{self.name} has metrics, so the task needs an `evaluate` that returns their inputs"
+                )
+            for metric in metrics.values():
+                if isinstance(metric, WholeSplit):
+                    metric.outputs.append(trees.map_tensors(Tensor.cpu, outputs))
+                else:
+                    _call(metric.update, trees.to_device(outputs, ctx.device) if dist.size() > 1 else outputs)
+
+
+@contextmanager
+def evaluating(task: nn.Module) -> Iterator[None]:
+    """Evaluation mode, and afterwards each module's own mode again, whoever set it."""
+    modes = [(module, module.training) for module in task.modules()]
+    task.eval()
+    try:
+        yield
+    finally:
+        task.train()
+        for module, training in modes:
+            module.training = training
+
+
+def _adopt(name: str, metric: Any, device: torch.device) -> Any:
+    if not hasattr(metric, "update"):
+        if not callable(metric):
+            raise InputError(f"the metric {name!r} is neither a function nor has update, compute and reset")
+        return WholeSplit(metric)
+    for method in ("compute", "reset"):
+        if not hasattr(metric, method):
+            raise InputError(f"the metric {name!r} has no {method}()")
+    if isinstance(metric, nn.Module):
+        for module in metric.to(device).modules():
+            if hasattr(module, "distributed_available_fn"):
+                module.distributed_available_fn = _never  # type: ignore[assignment]  # It has seen everything already.
+    return metric
+
+
+def _never() -> bool:
+    return False
+
+
+def _call(function: Callable[..., Any], outputs: Any) -> Any:
+    if isinstance(outputs, tuple):
+        return function(*outputs)
+    if isinstance(outputs, Mapping):
+        parameters = inspect.signature(function).parameters
+        if named := {key: value for key, value in outputs.items() if key in parameters}:
+            return function(**named)
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return function(**outputs)
+    return function(outputs)
+
+
+def _flatten(name: str, score: Any) -> dict[str, Any]:
+    if isinstance(score, Mapping):
+        return {key: value for part, each in score.items() for key, value in _flatten(f"{name}/{part}", each).items()}
+    plain = trees.map_leaves(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, score)
+    return {name: plain[0] if isinstance(plain, list) and len(plain) == 1 else plain}

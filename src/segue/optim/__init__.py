@@ -1,0 +1,1 @@
+"""Parameters and what changes them: patterns, freezing, groups, optimizers, schedules and averages."""

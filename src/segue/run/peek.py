@@ -1,0 +1,85 @@
+"""The very batch of a step."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import Subset
+
+from segue import trees
+from segue.config.building import Builder
+from segue.config.loading import Config
+from segue.data.batches import Cut
+from segue.data.indexed import IndexedStream
+from segue.data.streams import make_stream
+from segue.durations import Clock
+from segue.errors import InputError, suggest
+from segue.randomness import reseed
+from segue.run.survey import TRAIN, build_datasets, infer_arguments, stream_seed
+
+MAX_PICTURES = 256
+
+
+def peek(config: Config, stage_name: str | None, step: int) -> tuple[dict[str, Any], Image.Image | None]:
+    """Steps count from 1, as in the log. Returns a description and, for images, a picture."""
+    names = [stage.name for stage in config.stages]
+    if stage_name and stage_name not in names:
+        raise InputError(f"the config has no stage {stage_name!r}.{suggest(stage_name, names)}")
+    stage = config.stages[names.index(stage_name) if stage_name else 0]
+    survey, split = build_datasets(stage), stage.settings.data.train
+    infer_arguments(stage, survey)
+    dataset, cut = survey.datasets[TRAIN], Cut(split.batch_size, split.micro_batch_size)
+    with stage.at(*TRAIN):
+        builder, seed = Builder(stage.settings.seed, reseed), stream_seed(stage, TRAIN)
+        stream = make_stream("data.train", split, dataset, builder, cut, seed, torch.device("cpu"), split.drop_last)
+    assert stage.settings.length is not None
+    length = Clock(0, stream.steps_per_epoch).steps(stage.settings.length)
+    if not 1 <= step <= length:
+        raise InputError(f"the steps of {stage.name} count from 1 to {length}")
+    indices = None
+    if isinstance(stream, IndexedStream):
+        indices = stream.job(step - 1).indices
+        indices = (
+            np.asarray(dataset.indices)[indices] if isinstance(dataset, Subset) and split.subset else indices
+        ).tolist()
+    try:
+        for batch in stream.batches(step - 1 if indices else 0, step):  # noqa: B007
+            pass
+    finally:
+        stream.close()
+    description = {"stage": stage.name, "step": step, "epoch": batch.epoch, "indices": indices}
+    images = [next((each for each in trees.tensors(part.data) if each.ndim == 4), None) for part in batch.parts]
+    shown = [image for part in images if part is not None and part.shape[1] in (1, 3) for image in part]
+    return description, picture_of(shown[:MAX_PICTURES]) if shown else None
+
+
+def picture_of(images: list[Tensor]) -> Image.Image:
+    """A grid. Normalised images are brought back to the range of the screen, all by the same amount."""
+    low = min(0.0, *(float(image.min()) for image in images))
+    high = max(1.0, *(float(image.max()) for image in images))
+    height, width = (max(image.shape[axis] for image in images) + 2 for axis in (1, 2))
+    columns = math.ceil(math.sqrt(len(images)))
+    grid = Image.new("RGB", (columns * width, math.ceil(len(images) / columns) * height), "grey")
+    for index, image in enumerate(images):
+        pixels = ((image.float() - low) / (high - low) * 255).round().byte().expand(3, -1, -1).permute(1, 2, 0)
+        grid.paste(
+            Image.fromarray(pixels.contiguous().numpy()), (index % columns * width + 1, index // columns * height + 1)
+        )
+    zoom = max(800 // grid.width, 1)
+    return grid.resize((grid.width * zoom, grid.height * zoom), Image.Resampling.NEAREST)
+
+
+def save_picture(picture: Image.Image, wanted: Path | None, stem: str) -> Path:
+    """A name that the user did not choose never replaces a file."""
+    path, number = wanted or Path(f"{stem}.png"), 1
+    while not wanted and path.exists():
+        path = Path(f"{stem}-{(number := number + 1)}.png")
+    try:
+        picture.save(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write the picture {path}: {error}") from error
+    return path

@@ -1,0 +1,47 @@
+"""What `run.json` says about where and with what a run was made."""
+
+import os
+import platform
+import subprocess
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import segue
+from segue import dist
+
+_LIBRARIES = ("torch", "torchvision", "torchmetrics", "numpy", "pillow", "safetensors")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def environment(device: torch.device, folder: Path) -> dict[str, Any]:
+    """`folder` is where to look for the user's git commit."""
+    hardware = {
+        "system": platform.platform(),
+        "cpu": torch.backends.cpu.get_cpu_capability(),
+        "cores": os.cpu_count(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+    }
+    versions = {"python": platform.python_version(), **{name: metadata.version(name) for name in _LIBRARIES}}
+    return {
+        "segue": segue.__version__,
+        "versions": versions,
+        "hardware": hardware,
+        "git": _git(folder),
+        "processes": dist.size(),
+    }
+
+
+def _git(folder: Path) -> dict[str, Any] | None:
+    try:
+        command = ["git", "-C", str(folder), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        described = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return {"commit": described.removesuffix("-dirty"), "dirty": described.endswith("-dirty")}

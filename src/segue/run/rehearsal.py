@@ -1,0 +1,105 @@
+"""Trying a stage on one batch, and describing what it will do."""
+
+import re
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from segue.config.nodes import dotted
+from segue.config.spec import Spec, walk
+from segue.data.datasets import length_of
+from segue.durations import Progress
+from segue.engine.hooks import Hooks
+from segue.engine.loop import steps
+from segue.errors import ConfigError, describe
+from segue.notices import warn
+from segue.run.assembly import Start, Training
+from segue.run.plan import Planned
+from segue.run.state import State
+from segue.runtime.device import configured, pick_device, pick_precision
+from segue.runtime.processes import default_threads
+
+_COMPARES_SAMPLES = re.compile(r"triplet|contrastive|info_?nce|nt_?xent|supcon", re.IGNORECASE)
+
+
+@dataclass
+class Outline:
+    name: str
+    samples: dict[str, int | None]
+    batch_size: int
+    steps: int
+    steps_per_epoch: int | None
+    rates: list[float]
+    trainable: int
+    parameters: int
+    starts_from: str
+
+
+def rehearse_all(stages: list[Planned]) -> list[Outline]:
+    """Raises one error with the problems of all stages."""
+    outlines, problems = [], []
+    for planned in stages:
+        try:
+            outlines.append(rehearse(planned))
+        except ConfigError as error:
+            problems += error.problems
+    if problems:
+        raise ConfigError(*dict.fromkeys(problems))
+    return outlines
+
+
+def rehearse(planned: Planned) -> Outline:
+    """Build the stage, score one batch of each split and take one step. Hooks are built but not called."""
+    stage, runtime = planned.stage, planned.stage.settings.runtime
+    with stage.at("runtime", "device"):
+        device = pick_device(runtime.device)
+    with ExitStack() as undo:
+        undo.enter_context(configured(runtime, device, runtime.threads or default_threads()))
+        start = Start(device, pick_precision(runtime.precision, device), rehearsal=True)
+        training = Training(stage, planned.take_survey(), start, undo)
+        ctx = training.ctx
+        ctx.out = Path(undo.enter_context(tempfile.TemporaryDirectory()))
+        ctx.meter.strict = not planned.position  # A later stage's weights are not here yet.
+        try:
+            next(steps(ctx, training.batches(), training.step, Hooks({}), training.average))
+            ctx.meter.settle()
+            State(training).check()
+        except ConfigError:
+            raise
+        except Exception as error:
+            raise stage.error((), f"trying one step of {stage.name} failed: {describe(error)}") from error
+        training.check_loss_weights()
+        _warn_of_split_comparisons(training)
+        return _outline(planned, training)
+
+
+def _warn_of_split_comparisons(training: Training) -> None:
+    cut = training.streams["train"].cut
+    for path, spec in walk(training.stage.settings.task, ("task",)) if cut.width < cut.batch_size else ():
+        if isinstance(spec, Spec) and getattr(
+            spec.factory, "compares_samples", _COMPARES_SAMPLES.search(spec.name or "")
+        ):
+            warn(
+                f"{dotted(path)} compares samples, but sees {cut.width} at a time, and not the batch of {cut.batch_size}"
+            )
+
+
+def _outline(planned: Planned, training: Training) -> Outline:
+    ctx, rates = training.ctx, []
+    points = min(ctx.length, 24)
+    for point in range(points):
+        ctx.optimization.schedule(Progress(point * (ctx.length - 1) // max(points - 1, 1), ctx.clock))
+        rates.append(ctx.optimization.lr or 0.0)
+    parameters = list(ctx.task.parameters())
+    return Outline(
+        planned.name,
+        {str(path[-1]): length_of(dataset) for path, dataset in training.survey.datasets.items()},
+        planned.stage.settings.data.train.batch_size,
+        ctx.length,
+        ctx.clock.steps_per_epoch,
+        rates,
+        sum(each.numel() for each in parameters if each.requires_grad),
+        sum(each.numel() for each in parameters),
+        ":".join(planned.parent or [planned.stage.settings.start_from or "scratch"]),
+    )

@@ -1,0 +1,43 @@
+"""How far a run is, from its files alone."""
+
+from typing import Any
+
+from segue.checkpoint.manifest import steps_in
+from segue.errors import InputError, suggest
+from segue.run.folder import RunFolder, find_checkpoint, split_address
+
+
+def status_of(address: str) -> dict[str, Any]:
+    folder, parts = split_address(address)
+    result, names = folder.result(), folder.info()["stages"]
+    state = result.get("status", "running")
+    if state != "finished":
+        state = "running" if folder.is_live() else "killed" if state == "running" else state
+    stages = {name: _stage(folder, name, state) for name in names}
+    if parts:
+        name = parts[0] if len(parts) == 1 and parts[0] in names else find_checkpoint(folder, parts).stage.name
+        if name not in stages:
+            raise InputError(f"{folder.path} has no stage {name!r}.{suggest(name, names)}")
+        stages = {name: stages[name]}
+    return {"run": str(folder.path), "status": state, "error": result.get("error"), "stages": stages}
+
+
+def _stage(folder: RunFolder, name: str, run_state: str) -> dict[str, Any]:
+    record, result, checkpoints = folder.record(name), folder.result(name), steps_in(folder.stage(name))
+    step, metrics = max(checkpoints, default=0), {}
+    if record and not result:
+        # A bounded look back: the latest evaluation may be a million lines away.
+        for line, _ in zip(folder.lines_backwards(), range(10_000), strict=False):
+            if line.get("stage") != name:
+                break
+            step = max(step, line["step"])
+            metrics = {key: value for key, value in line.items() if "/" in key} | metrics
+    return {
+        "status": "finished" if result else run_state if record else "pending",
+        "step": result.get("step", step),
+        "length": record.get("length"),
+        "amended": bool(record.get("amendments")),
+        "checkpoints": checkpoints,
+        "metrics": result.get("metrics", metrics),
+        "best": result.get("best"),
+    }

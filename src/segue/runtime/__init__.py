@@ -1,0 +1,1 @@
+"""Where and how a stage runs: device, precision, processes and signals."""

@@ -1,0 +1,19 @@
+"""Seeds are derived, never saved: each is a function of the run's seed, a purpose and a position."""
+
+from hashlib import blake2b
+
+_MASK = 2**64 - 1
+
+
+def derive(*parts: int | str) -> int:
+    """A 64-bit seed. Every run's bits depend on this function, so it can never change."""
+    text = "\0".join(map(str, parts))
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def nth(seed: int, position: int) -> int:
+    """The seed at a position in a sequence (SplitMix64). Cheaper than `derive`, for use on every sample."""
+    mixed = (seed + (position + 1) * 0x9E3779B97F4A7C15) & _MASK
+    mixed = ((mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    mixed = ((mixed ^ (mixed >> 27)) * 0x94D049BB133111EB) & _MASK
+    return mixed ^ (mixed >> 31)

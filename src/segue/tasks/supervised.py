@@ -1,0 +1,92 @@
+"""Tasks on (input, target) samples."""
+
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from torch import Tensor, nn
+
+from segue import trees
+from segue.config.spec import Component
+from segue.data.transforms import input_key
+from segue.engine.context import Context
+from segue.engine.task import Count, Scored, Task
+from segue.errors import InputError
+from segue.metrics.accuracy import Accuracy
+
+Loss = Annotated[Callable[[Any, Any], Tensor], Component("loss")]
+_TARGET_KEYS = ("label", "labels", "target", "targets", "y")
+
+
+class Supervised(Task):
+    """Applies each loss to `(model(x), y)`. Metrics are updated with the same pair."""
+
+    def __init__(self, model: nn.Module, losses: dict[str, Loss]) -> None:
+        super().__init__()
+        if not losses:
+            raise InputError("needs at least one loss")
+        self.model, self.terms = model, dict(losses)
+        self.losses = nn.ModuleDict({name: loss for name, loss in losses.items() if isinstance(loss, nn.Module)})
+
+    def pair(self, batch: Any) -> tuple[Any, Any]:
+        if type(batch) is tuple and len(batch) == 2:
+            return batch
+        fields = trees.branches(batch) or {}
+        inputs = fields.pop(input_key(fields)) if fields else None
+        key = next((key for key in _TARGET_KEYS if key in fields), next(iter(fields)) if len(fields) == 1 else None)
+        if key is None:
+            raise InputError("this task takes samples of (input, target); a `pick` transform can choose those two")
+        return inputs, fields[key]
+
+    def loss(self, batch: Any, ctx: Context) -> dict[str, Tensor]:
+        inputs, targets = self.pair(batch)
+        return self.compare(self.model(inputs), targets)
+
+    def compare(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
+        return {name: loss(outputs, targets) for name, loss in self.terms.items()}
+
+    def count(self, batch: Any) -> dict[str, Count]:
+        targets = self.pair(batch)[1]
+        counts: dict[str, Count] = {}
+        for name, loss in self.terms.items():
+            if _setting(loss, "reduction", "mean") == "sum":
+                counts[name] = None
+            elif _takes_class_numbers(loss) and not targets.is_floating_point():
+                ignored, weight = _setting(loss, "ignore_index", -100), _setting(loss, "weight", None)
+                # Counting on a GPU would make every step wait for it, so plain labels there count as one each.
+                if weight is not None:
+                    counts[name] = weight[targets[targets != ignored]].sum()
+                elif targets.is_cpu or targets.ndim > 1 or ignored != -100:
+                    counts[name] = (targets != ignored).count_nonzero()
+        return counts
+
+    def evaluate(self, batch: Any, ctx: Context) -> Scored:
+        inputs, targets = self.pair(batch)
+        outputs = self.model(inputs)
+        return Scored((outputs, targets), self.compare(outputs, targets))
+
+
+class Classification(Supervised):
+    """`supervised`, with cross-entropy and `accuracy` as defaults."""
+
+    def __init__(self, model: nn.Module, losses: dict[str, Loss] | None = None) -> None:
+        super().__init__(model, losses or {"ce": nn.CrossEntropyLoss()})
+
+    def default_metrics(self) -> dict[str, Any]:
+        return {"accuracy": Accuracy(ignore_index=_setting(next(iter(self.terms.values())), "ignore_index", -100))}
+
+
+def _takes_class_numbers(loss: Any) -> bool:
+    function = getattr(loss, "func", loss)
+    return isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) or function in (
+        nn.functional.cross_entropy,
+        nn.functional.nll_loss,
+    )
+
+
+def _setting(loss: Any, name: str, default: Any) -> Any:
+    """From a loss module, or from the arguments bound to a loss function."""
+    return (
+        getattr(loss, name, default)
+        if isinstance(loss, nn.Module)
+        else getattr(loss, "keywords", {}).get(name, default)
+    )
