@@ -63,15 +63,17 @@ def _read(
         return place(key, torch.cat(parts) if len(parts) > 1 else parts[0].clone(), on_device)
 
     try:
+        content = json.loads(checkpoint.path_of(STATE).read_bytes())
+        sharded = set(content["sharded"])
         with ExitStack() as stack:
             for path in files:
                 if path.suffix == ".safetensors":
                     file = stack.enter_context(safe_open(path, framework="pt"))
                     for stored in file.keys():  # noqa: SIM118
-                        key, _, rank = stored.partition(SHARD)
-                        pieces.setdefault(key, {})[int(rank or 0)] = file, stored
-            content = json.loads(checkpoint.path_of(STATE).read_bytes())
-            if any(len(pieces[key]) != content["ranks"] for key in content["sharded"]):
+                        key, _, rank = stored.rpartition(SHARD)
+                        key, rank = (key, rank) if key in sharded else (stored, 0)
+                        pieces.setdefault(key, {})[int(rank)] = file, stored
+            if any(len(pieces[key]) != content["ranks"] for key in sharded):
                 raise Damaged("a shard is missing")
             return {
                 name: decode(value, tensor_at)

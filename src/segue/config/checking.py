@@ -55,7 +55,13 @@ class Checker:
 
     def mismatch(self, node: Node, options: list[Any], path: KeyPath) -> Any:
         wanted = " or ".join(dict.fromkeys(map(hints.in_words, options)))
-        found = {dict: "a mapping", list: "a list"}.get(type(node.value)) or repr(node.value)[:80]
+        found = (
+            "a mapping"
+            if isinstance(node.value, dict)
+            else "a list"
+            if isinstance(node.value, list)
+            else repr(node.value)[:80]
+        )
         hint = ""
         if isinstance(node.value, str) and not any(map(hints.is_data, [o for o in options if o is not type(None)])):
             is_list = any(map(hints.is_list, options))
@@ -206,7 +212,8 @@ class Checker:
         given = {key: child for key, child in node.value.items() if child.value is not None or key not in parameters}
         if cls.shorthand and "type" in given:  # Merging takes a lone name for a component's.
             given = {cls.shorthand: given.pop("type"), **given}
-        start, values = len(self.problems.found), {}
+        start = len(self.problems.found)
+        values: dict[str, Any] = {}
         if others:
             rest = Node({key: given.pop(key) for key in list(given) if key not in parameters}, node.origin)
             values[others.name] = self.entries(rest, others.annotation, path, None)
@@ -279,9 +286,7 @@ class Checker:
         unfilled = [name for name in offered.required if name not in given and not is_inferred(name, spec)]
         if kind and kind.called_with and not isinstance(spec.factory, type) and not spec.partial:
             leading = list(signature.parameters)[: kind.called_with]
-            spec.bound = unfilled[: kind.called_with] == leading and (
-                len(leading) == kind.called_with or signature.open
-            )
+            spec.bound = len(leading) == kind.called_with and unfilled[: kind.called_with] == leading
             unfilled = unfilled[kind.called_with :] if spec.bound else unfilled
             unfilled = [name for name in unfilled if not (spec.bound and name == "rows")]
         misspelt = [str(key) for key in given if key not in signature.parameters]

@@ -54,9 +54,9 @@ class Config:
     def has_live_objects(self) -> bool:
         return any(_is_live(value) for stage in self.stages for _, value in walk(stage.settings))
 
-    def resolved(self) -> dict[str, Any]:
-        """Plain data that repeats the run: one stage's settings, or `stages` with all the settings of each."""
-        head = {"imports": self.imports, "import_paths": [str(folder) for folder in self.folders]}
+    def resolved(self, anywhere: bool = False) -> dict[str, Any]:
+        """One stage's settings, or `stages` with all the settings of each. `anywhere` adds where the modules are."""
+        head = {"imports": self.imports, "import_paths": [str(folder) for folder in self.folders if anywhere]}
         stages = {stage.name: render(stage.settings) for stage in self.stages}
         body = stages[layers.MAIN] if list(stages) == [layers.MAIN] else {"stages": stages}
         return {key: value for key, value in head.items() if value} | body

@@ -41,7 +41,8 @@ def call(factory: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     given = [name for name in arguments if name in parameters and parameters[name].kind in by_position]
     if not given:
         return factory(**arguments)
-    named, positional = dict(arguments), []
+    named = dict(arguments)
+    positional: list[Any] = []
     for name, parameter in parameters.items():
         value = named.pop(name, parameter.default)
         positional += value if parameter.kind is Parameter.VAR_POSITIONAL else [value]
@@ -127,7 +128,7 @@ def _follow(function: Any, rest: str, cls: Any, owner: type | None, forwards: in
             if any(keyword.arg is None and is_rest(keyword.value) for keyword in node.keywords):
                 forwarding.append(node)
             elif isinstance(node.func, ast.Attribute) and is_rest(node.func.value):
-                taken += node.args[:1]
+                taken += node.args[:1] if node.func.attr in ("pop", "get", "setdefault") else []
             elif any(map(is_rest, node.args)):
                 taken += node.args
         elif isinstance(node, ast.Subscript) and is_rest(node.value):

@@ -56,7 +56,7 @@ class ClassBalanced(Weighted):
 
     def __init__(self, dataset: Any, samples: PositiveInt | None = None) -> None:
         _, classes, counts = np.unique(_labels(dataset), return_inverse=True, return_counts=True)
-        super().__init__(dataset, 1 / counts[classes], samples)
+        super().__init__(dataset, (1 / counts[classes]).tolist(), samples)
 
 
 class Identities(Sequential):

@@ -1,4 +1,4 @@
-"""Scoring a split. Every process feeds its metrics all outputs in dataset order, so any metric is right on any number."""
+"""Scoring a split. Each process feeds its metrics all outputs in dataset order, so no metric needs to sync."""
 
 import copy
 import inspect
@@ -54,7 +54,7 @@ class Evaluator:
         return scores
 
     def rehearse(self, ctx: Context) -> dict[str, bool | None]:
-        """Score one batch with copies of the metrics. Returns the names that a real run gives, with their directions."""
+        """Score one batch with copies of the metrics. Returns the names of the scores, with their directions."""
         metrics = copy.deepcopy(self.metrics)
         found: dict[str, bool | None] = {
             key: False if key.startswith(f"{self.name}/loss") else None for key in self._feed(ctx, metrics, 1)
@@ -103,7 +103,7 @@ class Evaluator:
         )
 
     def _losses(self, ctx: Context, part: MicroBatch) -> dict[str, Tensor]:
-        terms = {}
+        terms: dict[str, Tensor] = {}
         for phase in ctx.optimization.phases:
             ctx.phase = phase.name
             found = losses.terms_of(ctx.task.loss(part.data, ctx))

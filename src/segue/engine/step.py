@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ class StandardStep:
                 ctx.reseed("update", phase.name or "", index)  # It may draw, and then all processes must draw alike.
             if scaler:
                 scaler.step(optimizer)
-            elif _needs_closure(type(optimizer)):
+            elif _needs_closure(type(optimizer).step):
                 optimizer.step(_closure(loss, gradients))
             else:
                 optimizer.step()
@@ -138,8 +139,8 @@ def _log_gradient_norm(ctx: Context, phase: Phase) -> None:
 
 
 @cache
-def _needs_closure(optimizer: type[torch.optim.Optimizer]) -> bool:
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
+def _needs_closure(step: Callable[..., Any]) -> bool:
+    closure = inspect.signature(step).parameters.get("closure")
     return closure is not None and closure.default is inspect.Parameter.empty
 
 

@@ -108,7 +108,7 @@ class Optimizers:
 
     def load_state_dict(self, state: dict[str, Any], moments_only: bool = False) -> list[str]:
         """Returns the parameters whose state was taken over. A setting that the config has changed stays changed."""
-        taken = []
+        taken: list[str] = []
         for name, optimizer in self.named.items():
             saved = state.get(name)
             if saved is None or saved["type"] != qualified_name(optimizer):

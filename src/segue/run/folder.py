@@ -200,7 +200,7 @@ def _backwards(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         end = len(content)
         while end:
             start = content.rfind(b"\n", 0, end - 1) + 1
-            line = {}
+            line: Any = {}
             with suppress(ValueError):
                 line = json.loads(content[start:end]) if content[end - 1 : end] == b"\n" else {}
             yield start, line if isinstance(line, dict) else {}

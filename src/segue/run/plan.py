@@ -57,7 +57,7 @@ def make_plan(
         first = next((new for old, new in zip(started, names, strict=False) if old != new), None)
         remedy = f"--redo {first} trains from there and moves the old results aside" if first else "--until stops early"
         raise InputError(
-            f"{folder.path} has started the stages {', '.join(started)}, but the config has {', '.join(names)}. {remedy}"
+            f"{folder.path} has started {', '.join(started)}, but the config's stages are {', '.join(names)}. {remedy}"
         )
     plan: list[Planned] = []
     for position, stage in enumerate(config.stages):
@@ -84,7 +84,7 @@ def _plan_stage(stage: Stage, position: int, earlier: list[Stage], record: dict[
         survey.facts = facts  # So that resuming loads no sample from before its step.
     infer_arguments(stage, survey)
     origins: dict[str, Any] = {"start_from": ":".join(parent)} if parent else {}
-    external = {"start_from": _external(stage, parent)}
+    external: dict[str, Any] = {"start_from": _external(stage, parent)}
     external |= {f"pretrained.{index}": each.source for index, each in enumerate(weights.pretrained_of(stage.settings))}
     for key, source in external.items():
         try:
@@ -137,5 +137,6 @@ def _warn_of_changed_source(planned: Planned) -> None:
     now = identity.source_digests(planned.stage.settings)
     if changed := [name for name, digest in planned.record["sources"].items() if now.get(name, digest) != digest]:
         warn(
-            f"the source of {', '.join(changed)} has changed since {planned.name} ran; --redo {planned.name} trains it again"
+            f"the source of {', '.join(changed)} has changed since {planned.name} ran; "
+            f"--redo {planned.name} trains it again"
         )

@@ -38,7 +38,8 @@ class Outline:
 
 def rehearse_all(stages: list[Planned]) -> list[Outline]:
     """Raises one error with the problems of all stages."""
-    outlines, problems = [], []
+    outlines = []
+    problems: list[str] = []
     for planned in stages:
         try:
             outlines.append(rehearse(planned))
@@ -78,11 +79,9 @@ def _warn_of_split_comparisons(training: Training) -> None:
     cut = training.streams["train"].cut
     for path, spec in walk(training.stage.settings.task, ("task",)) if cut.width < cut.batch_size else ():
         if isinstance(spec, Spec) and getattr(
-            spec.factory, "compares_samples", _COMPARES_SAMPLES.search(spec.name or "")
+            spec.factory, "compares_samples", bool(_COMPARES_SAMPLES.search(spec.name or ""))
         ):
-            warn(
-                f"{dotted(path)} compares samples, but sees {cut.width} at a time, and not the batch of {cut.batch_size}"
-            )
+            warn(f"{dotted(path)} compares samples, but sees {cut.width} of the {cut.batch_size} at a time")
 
 
 def _outline(planned: Planned, training: Training) -> Outline:

@@ -81,9 +81,7 @@ class _Run:
         plan = make_plan(config, folder, kept, options.accept_changes)
         plan = plan[: self.names.index(options.until) + 1] if options.until else plan
         if all(each.finished for each in plan) and self._is_concluded(plan) and not self.superseded:
-            say(
-                f"{folder.path} is finished{f' up to {options.until}' if options.until else ''}; there is nothing to train."
-            )
+            say(f"{folder.path} has finished {plan[-1].name}; there is nothing to train.")
             return folder.result()
         self._reopen_if_damaged(plan, kept)
         rehearse_all([each for each in plan if not each.finished][1:])
@@ -118,9 +116,7 @@ class _Run:
 
     def _train_stage(self, planned: Planned) -> None:
         stage, folder, runtime = planned.stage, self.folder, planned.stage.settings.runtime
-        if self.announced and any(
-            dist.all_gather(self.stops.requested(runtime.time_limit and runtime.time_limit.seconds))
-        ):
+        if self.announced and any(dist.all_gather(self.stops.requested(runtime.time_limit))):
             raise Stopped(f"Stopped by {self.stops.reason or 'request'} before {stage.name}")
         checkpoint = self._newest_whole(stage.name) if planned.record else None
         if planned.record and not checkpoint:
@@ -212,9 +208,7 @@ class _Run:
             info = folder.info() or {"format": FORMAT, **environment, "starts": [], "changes": []}
             last = (info["starts"] or [environment])[-1]
             if differing := [key for key in ("versions", "hardware") if last[key] != environment[key]]:
-                warn(
-                    f"the {' and '.join(differing)} differ from the last start, so the bits may differ from an unbroken run's"
-                )
+                warn(f"the {' and '.join(differing)} have changed since the last start, so the bits may too")
             if self.superseded:
                 say(f"Moved the old results of {', '.join(self.superseded)} to {folder.set_aside(self.superseded)}.")
             info["starts"].append({"time": provenance.now(), "directory": str(Path.cwd()), **environment})
@@ -244,7 +238,7 @@ class _Run:
             (ctx.out / RESULT).unlink(missing_ok=True)
             write_json(ctx.out / RECORD, record)
             write_json(folder.path / RUN, info)
-            write_text(folder.path / CONFIG, to_yaml(self.config.resolved()))
+            write_text(folder.path / CONFIG, to_yaml(self.config.resolved(anywhere=True)))
         trainable = sum(each.numel() for each in ctx.task.parameters() if each.requires_grad)
         where = f"{ctx.device.type}{f' x {dist.size()}' if dist.size() > 1 else ''}, {record['precision']}"
         say(
@@ -262,7 +256,7 @@ class _Run:
         status = "finished" if len(plan) == len(self.names) else "unfinished"
         result = stages[plan[-1].name] | {"status": status, "stages": stages}
         if dist.rank() == 0:
-            write_text(self.folder.path / CONFIG, to_yaml(self.config.resolved()))
+            write_text(self.folder.path / CONFIG, to_yaml(self.config.resolved(anywhere=True)))
             self.folder.publish_weights(plan[-1].name)
             write_json(self.folder.path / RESULT, result)
         return result

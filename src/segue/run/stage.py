@@ -80,9 +80,8 @@ class StageRun:
         self.journal = Journal(self.folder.path, self.loggers, ctx, self._undo)
         self.writer = Writer(ctx.out, frozen_keys(ctx.task))
         self._undo.callback(self.writer.close)
-        self.watchdog = Watchdog(runtime.watchdog and runtime.watchdog.seconds)
+        self.watchdog = Watchdog(runtime.watchdog)
         self._undo.callback(self.watchdog.rest)
-        self._time_limit = runtime.time_limit and runtime.time_limit.seconds
         self._saved_at, first_step = time.monotonic(), ctx.step
         if runtime.rollbacks and ctx.step == 0:
             self._save()
@@ -140,7 +139,7 @@ class StageRun:
     def _agree(self) -> None:
         """All processes act on a request that any of them has."""
         ctx, seconds = self.ctx, self.settings.checkpoint.every.seconds
-        ctx.pausing |= self.stops.requested(self._time_limit)
+        ctx.pausing |= self.stops.requested(self.settings.runtime.time_limit)
         ctx.saving |= any(every and ctx.step % every == 0 for every in (self.save_every, self.keep_every))
         ctx.saving |= bool(seconds and time.monotonic() - self._saved_at >= seconds)
         if dist.size() > 1:

@@ -24,7 +24,8 @@ def status_of(address: str) -> dict[str, Any]:
 
 def _stage(folder: RunFolder, name: str, run_state: str) -> dict[str, Any]:
     record, result, checkpoints = folder.record(name), folder.result(name), steps_in(folder.stage(name))
-    step, metrics = max(checkpoints, default=0), {}
+    step = max(checkpoints, default=0)
+    metrics: dict[str, Any] = {}
     if record and not result:
         # A bounded look back: the latest evaluation may be a million lines away.
         for line, _ in zip(folder.lines_backwards(), range(10_000), strict=False):

@@ -116,7 +116,7 @@ def _rank(trials: list[Trial], metric: str | None, mode: str | None) -> dict[str
             key for each in finished for key, value in each["metrics"].items() if isinstance(value, int | float)
         )
     )
-    best = next((each["best"] for each in finished if each["best"]), {})
+    best: dict[str, Any] = next((each["best"] for each in finished if each["best"]), {})
     metric = metric or best.get("metric") or next(iter(sorted(known, key=lambda key: "/loss" in key)), None)
     if metric and finished and metric not in known:
         raise InputError(f"no trial has the metric {metric!r}.{suggest(metric, known)}")

@@ -133,7 +133,7 @@ class Trace:
                     f"{stream.pipeline.name}.{key}.{i}": each.transform
                     for i, each in enumerate(getattr(stream.pipeline, key))
                 }
-        found = {}
+        found: dict[str, int] = {}
         for name, part in parts.items():
             if not type(part).__module__.startswith(("torch", "segue.")) and not getattr(part, "watches_only", False):
                 own = {key: value for key, value in getattr(part, "__dict__", {}).items() if key not in _MODULE_OWN}

@@ -17,10 +17,10 @@ _UNSEEDED = (
 )
 _REMEDIES = {
     "data": "Keep no counter or generator in it. Draw from the global generators of torch, NumPy or `random`, which "
-    "Segue seeds for every sample. An iterable dataset's state_dict must hold all its state, as of the last sample given.",
+    "Segue seeds for every sample. An iterable dataset's state_dict must be up to date at every sample.",
     "task": "Keep that state in a buffer (`register_buffer`) or in `get_extra_state`, or derive it from `ctx.step`. "
     "For random numbers use the global generators, which Segue seeds for every step.",
-    "schedule": "A schedule is a function of progress alone. If it needs state, give it `state_dict` and `load_state_dict`.",
+    "schedule": "Make it a function of progress alone, or give it `state_dict` and `load_state_dict`.",
     "": "Give it `state_dict` and `load_state_dict` that cover all its state, or derive that from `ctx.step`. "
     "For random numbers use the global generators, which Segue seeds.",
 }

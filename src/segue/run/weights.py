@@ -35,7 +35,8 @@ def carry(task: nn.Module, source: Checkpoint, task_now: Any) -> set[str]:
         changed = [
             key for key in task_then | task_now if task_then.get(key) != task_now.get(key) and key != "loss_weights"
         ]
-    frozen, layers = frozen_keys(task), {}
+    frozen = frozen_keys(task)
+    layers: dict[str, list[str]] = {}
     for key in own:
         layers.setdefault(key.rpartition(".")[0], []).append(key)
     parameters = dict(task.named_parameters(remove_duplicate=False))
@@ -51,9 +52,7 @@ def carry(task: nn.Module, source: Checkpoint, task_now: Any) -> set[str]:
     origin = f"{source.stage.name} (step {source.step})"
     if changed or len(taken) < len(own):
         rebuilt = f"Rebuilt {', '.join(f'task.{part}' for part in changed)}. " if changed else ""
-        say(
-            f"{rebuilt}Carried from {origin}: {_summary(taken, own) or 'nothing'}. New: {_summary(own.keys() - taken, own) or 'nothing'}."
-        )
+        say(f"{rebuilt}Carried from {origin}: {_summary(taken, own)}. New: {_summary(own.keys() - taken, own)}.")
     return taken
 
 
@@ -183,4 +182,4 @@ def _summary(keys: Iterable[str], everything: Iterable[str]) -> str:
     names = dict.fromkeys(
         next((p for p in prefixes(key) if p not in mixed), key) for key in everything if key in chosen
     )
-    return ", ".join(names)
+    return ", ".join(names) or "nothing"

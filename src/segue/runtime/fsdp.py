@@ -68,7 +68,7 @@ def _blocks(task: nn.Module) -> dict[str, nn.Module]:
                 if (
                     own
                     and max(own) == 1
-                    and list(block.children())
+                    and any(True for _ in block.children())
                     and not isinstance(block, nn.ModuleList | nn.ModuleDict)
                 ):
                     found[f"{name}.{key}"] = block

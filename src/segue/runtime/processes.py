@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as torch_dist
@@ -80,7 +81,7 @@ def _cores() -> list[int]:
 
 
 def _cores_near(gpu: int) -> list[int]:
-    card = torch.cuda.get_device_properties(gpu)
+    card: Any = torch.cuda.get_device_properties(gpu)
     listing = Path(
         f"/sys/bus/pci/devices/{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0/local_cpulist"
     )

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from segue.durations import Duration
+
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
@@ -30,8 +32,8 @@ class Stops:
         self.reason: str | None = None
         self._started, self._process, self._interrupted = time.monotonic(), os.getpid(), False
 
-    def requested(self, time_limit: float | None = None) -> bool:
-        if time_limit and self.reason is None and time.monotonic() - self._started >= time_limit:
+    def requested(self, time_limit: Duration | None) -> bool:
+        if time_limit and self.reason is None and time.monotonic() - self._started >= (time_limit.seconds or 0):
             self.reason = "the time limit"
         return self.reason is not None
 
@@ -53,8 +55,8 @@ class Stops:
 class Watchdog:
     """Prints every thread's stack if it is not fed in time. It runs outside Python, so it sees a hang in C too."""
 
-    def __init__(self, seconds: float | None) -> None:
-        self.seconds = seconds
+    def __init__(self, patience: Duration | None) -> None:
+        self.seconds = patience.seconds if patience else None
 
     def feed(self) -> None:
         if self.seconds:

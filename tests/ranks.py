@@ -1,0 +1,21 @@
+"""Trains several configs in one group of processes, since starting a group takes far longer than a tiny run."""
+
+import json
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+import segue
+from segue import dist
+
+torch.distributed.init_process_group("gloo")
+rank, size = dist.rank(), dist.size()
+assert dist.all_reduce(torch.tensor(rank + 1.0), "mean") == (size + 1) / 2 and dist.all_reduce(rank, "max") == size - 1
+assert [len(each) for each in dist.all_gather(torch.zeros(1000 * rank))] == [1000 * each for each in range(size)]
+assert dist.broadcast({"rank": rank}, source=1) == {"rank": 1}
+for out, settings in json.loads(Path(sys.argv[1]).read_text())["jobs"]:
+    with suppress(segue.Stopped):
+        segue.train(settings, out=out)
+torch.distributed.destroy_process_group()
