@@ -23,7 +23,8 @@ def merged(base, changes):
         *parents, last = path.split("__")
         place = result
         for key in parents:
-            place = place.setdefault(key, {})
+            place[key] = place.get(key) or {}
+            place = place[key]
         place[last] = value
     return result
 

@@ -1,5 +1,6 @@
 """Trains several configs in one group of processes, since starting a group takes far longer than a tiny run."""
 
+import faulthandler
 import json
 import sys
 from contextlib import suppress
@@ -16,6 +17,7 @@ assert dist.all_reduce(torch.tensor(rank + 1.0), "mean") == (size + 1) / 2 and d
 assert [len(each) for each in dist.all_gather(torch.zeros(1000 * rank))] == [1000 * each for each in range(size)]
 assert dist.broadcast({"rank": rank}, source=1) == {"rank": 1}
 for out, settings in json.loads(Path(sys.argv[1]).read_text())["jobs"]:
+    faulthandler.dump_traceback_later(40, exit=True)  # A hang shows where it is.
     with suppress(segue.Stopped):
         segue.train(settings, out=out)
 torch.distributed.destroy_process_group()

@@ -149,7 +149,7 @@ def seen(out):
 def test_the_same_weights_and_log_to_rounding(trained, group, name):
     assert_close_weights(trained / f"one-{name}", trained / f"{group}-{name}")
     for one, other in zip(lines(trained / f"one-{name}"), lines(trained / f"{group}-{name}"), strict=True):
-        assert other == pytest.approx(one, rel=1e-4)
+        assert other.pop("stage") == one.pop("stage") and other == pytest.approx(one, rel=1e-4)
 
 
 def test_parameters_that_some_or_all_ranks_do_not_use(trained):

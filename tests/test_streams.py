@@ -23,7 +23,7 @@ def test_each_epoch_has_every_sample_once_in_a_new_order():
 
 
 def test_the_order_is_fixed_for_good():
-    assert seen(ids("parts.Ids", 10, 1)) == GOLDEN
+    assert seen(ids("parts.Ids", 10, 1)) == [1, 0, 8, 2, 7, 5, 6, 9, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ class Writer:
     def save(
         self, step: int, state: dict[str, Any], keep: Callable[[list[int]], set[int]], before: Callable[[], None]
     ) -> None:
-        """Every process calls this. `before` runs ahead of the commit, and `keep` picks the steps that stay after it."""
+        """Every process calls this. `before` runs ahead of the commit, and `keep` picks the steps that stay."""
         self.wait()
         content, tensors, task_keys = encode_state(state)
         sharded = [key for key, tensor in tensors.items() if hasattr(tensor, "to_local")]

@@ -22,9 +22,8 @@ def result(content: dict[str, Any], out: Path) -> None:
         ["stage", "steps", "metrics", "best"],
         ([name, f"{each['step']:,}", _metrics(each["metrics"]), _best(each["best"])] for name, each in stages.items()),
     )
-    print(
-        f"{content['status'].capitalize()}. The {content.get('weights', 'live')} weights are in {out / 'model.safetensors'}"
-    )
+    weights = "averaged weights" if content.get("weights") == "average" else "weights"
+    print(f"{content['status'].capitalize()}. The {weights} are in {out / 'model.safetensors'}")
 
 
 def status(found: dict[str, Any]) -> None:

@@ -65,10 +65,9 @@ class StandardStep:
             ctx.reseed("pass", phase.name or "", part.index)
             if runtime.lockstep and 0 in own.values():
                 with outputs_of(ctx.task) as outputs:
-                    loss = self._loss(ctx, part, own, everyones, record)
-                loss = _with_idle_pass(loss, outputs)
+                    loss = self._loss(ctx, part, own, everyones, record, outputs)
             else:
-                loss = self._loss(ctx, part, own, everyones, record)
+                loss = self._loss(ctx, part, own, everyones, record, None)
             ctx.timer.lap("loss")
             if loss is not None and loss.requires_grad:
                 runtime.strategy.backward(
@@ -94,7 +93,13 @@ class StandardStep:
         return found
 
     def _loss(
-        self, ctx: Context, part: MicroBatch, own: losses.Counts, everyones: list[losses.Counts], record: bool
+        self,
+        ctx: Context,
+        part: MicroBatch,
+        own: losses.Counts,
+        everyones: list[losses.Counts],
+        record: bool,
+        outputs: list[Tensor] | None,
     ) -> Tensor | None:
         """The weighted sum of the terms, each scaled by this micro-batch's share of its count."""
         with ctx.runtime.precision.autocast(), ctx.meter.muted(part.filler or not record):
@@ -106,6 +111,8 @@ class StandardStep:
             trains |= value.requires_grad
             count = losses.count_for(own, term)
             if count == 0:
+                if outputs is not None and any(losses.count_for(each, term) != 0 for each in everyones):
+                    total = _idle(value, outputs) + (0 if total is None else total)
                 continue
             weight = losses.weight_of(ctx, name)
             if record:
@@ -123,11 +130,23 @@ class StandardStep:
         return total
 
 
-def _with_idle_pass(loss: Tensor | None, outputs: list[Tensor]) -> Tensor | None:
-    for output in outputs:
-        if output.requires_grad:
-            loss = output.sum() * 0 + (0 if loss is None else loss)
-    return loss
+class _Visit(torch.autograd.Function):
+    """Zero, with no gradient. The backward pass still reaches the term, where a sharded task gathers its weights."""
+
+    @staticmethod
+    def forward(context: Any, term: Tensor) -> Tensor:
+        return term.new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> None:
+        return None
+
+
+def _idle(term: Tensor, outputs: list[Tensor]) -> Tensor:
+    """A zero whose backward pass communicates as the term's would. A mean over nothing is NaN, and is bypassed."""
+    if term.isfinite():
+        return term * 0
+    return _Visit.apply(term) + sum(output.sum() * 0 for output in outputs if output.requires_grad)
 
 
 def _log_gradient_norm(ctx: Context, phase: Phase) -> None:
