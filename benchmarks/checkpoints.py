@@ -5,6 +5,7 @@ import tempfile
 import time
 from contextlib import chdir, redirect_stderr, suppress
 from io import StringIO
+from itertools import pairwise
 from statistics import median
 
 import torch
@@ -85,7 +86,7 @@ def resuming() -> None:
 def saving() -> None:
     task = {"type": Holder, "megabytes": 100}
     train("saves", {"step_seconds": 1.5}, task=task, length=REPEATS + 2, checkpoint={"every": 1})
-    first, *stalls = (after[0] - before[1] for before, after in zip(STEPS, STEPS[1:], strict=False))
+    first, *stalls = (after[0] - before[1] for before, after in pairwise(STEPS))
     state, plain = Holder(100).state_dict(), []
     for index in range(REPEATS):
         began = time.perf_counter()

@@ -94,7 +94,7 @@ def mmengine_(work: Work, tuned: bool) -> nn.Module:
         train_dataloader=workloads.loader(work, tuned),
         optim_wrapper=OptimWrapper(workloads.optimizer(model, tuned)),
         train_cfg={"by_epoch": False, "max_iters": work.steps},
-        default_hooks={"logger": {"type": "LoggerHook", "interval": 50}},
+        default_hooks={"logger": {"type": "LoggerHook", "interval": 50}, "sampler_seed": None},
         log_processor={"by_epoch": False},
     ).train()
     return model.model

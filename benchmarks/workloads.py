@@ -33,13 +33,13 @@ class Work:
 
 
 WORKS = {
-    "mlp": Work("mlp", 64, 1200),
-    "conv": Work("conv", 128, 80, augment=True),
-    "conv-auto": Work("conv", 128, 80, augment=True, bf16=True),
-    "own-images": Work("mlp", 64, 800),
-    "own-tensors": Work("mlp", 64, 1200, samples="tensors"),
-    "trivial": Work("trivial", 1, 5000),
-    "mlp-long": Work("mlp", 64, 12_000),
+    "mlp": Work("mlp", 64, 800),
+    "conv": Work("conv", 128, 61, augment=True),
+    "conv-auto": Work("conv", 128, 61, augment=True, bf16=True),
+    "own-images": Work("mlp", 64, 400),
+    "own-tensors": Work("mlp", 64, 800, samples="tensors"),
+    "trivial": Work("trivial", 1, 3000),
+    "mlp-long": Work("mlp", 64, 8000),
 }
 
 

@@ -6,14 +6,18 @@ and a weight average.
 
 import argparse
 import json
+import multiprocessing
 import os
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
+from multiprocessing.process import BaseProcess
 from pathlib import Path
+
+from segue.cli.main import main as segue_main
 
 CONFIG = {
     "_base_": "digits",
@@ -29,37 +33,42 @@ CONFIG = {
 COMPARED = ("model.safetensors", "metrics.jsonl", "result.json")
 
 
-def start(config: Path, out: Path) -> subprocess.Popen:
-    """Returns once training has begun, or the process has ended."""
-    command = [sys.executable, "-m", "segue", "train", config, "--out", out]
-    process = subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True
-    )
-    process.said = ""
-    for line in process.stderr:
-        process.said += line
-        if line.startswith("Training"):
-            break
+def command(config: Path, out: Path) -> None:
+    os.setsid()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    os.dup2(os.open(out.with_suffix(".log"), os.O_WRONLY), 2)
+    sys.argv = ["segue", "train", str(config), "--out", str(out)]
+    segue_main()
+
+
+def start(config: Path, out: Path) -> BaseProcess:
+    """Returns once training has begun, or the process has ended. A fork spares each start the imports."""
+    out.with_suffix(".log").write_text("")
+    process = multiprocessing.get_context("fork").Process(target=command, args=(config, out))
+    process.start()
+    while process.is_alive() and "Training" not in out.with_suffix(".log").read_text():
+        time.sleep(0.005)
     return process
 
 
-def finish(process: subprocess.Popen) -> None:
-    said = process.said + process.communicate()[1]
-    if process.returncode not in (0, -signal.SIGKILL):
-        sys.exit(f"exit status {process.returncode}:\n{said}")
+def finish(process: BaseProcess, out: Path) -> None:
+    process.join()
+    if process.exitcode not in (0, -signal.SIGKILL):
+        sys.exit(f"exit status {process.exitcode}:\n{out.with_suffix('.log').read_text()}")
 
 
 def is_saving(out: Path) -> bool:
     return any(out.glob("stages/*/checkpoints/.*.partial"))
 
 
-def kill(process: subprocess.Popen, out: Path, delay: float, during_save: bool, whole_group: bool) -> bool:
+def kill(process: BaseProcess, out: Path, delay: float, during_save: bool, whole_group: bool) -> bool:
     time.sleep(delay)
-    while during_save and process.poll() is None and not is_saving(out):
+    while during_save and process.is_alive() and not is_saving(out):
         time.sleep(0.0005)
-    if process.poll() is None:
+    if process.is_alive():
         (os.killpg if whole_group else os.kill)(process.pid, signal.SIGKILL)
-    return process.wait() == -signal.SIGKILL
+    process.join()
+    return process.exitcode == -signal.SIGKILL
 
 
 def main() -> None:
@@ -68,12 +77,14 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=25, help="the kills are shared out among this many runs")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    for module in ("segue.run.api", "sklearn.datasets", "torch._dynamo"):
+        import_module(module)
     chance, per_trial = random.Random(options.seed), -(-options.kills // options.trials)
     with tempfile.TemporaryDirectory() as scratch:
         config, unbroken = Path(scratch, "config.json"), Path(scratch, "unbroken")
         config.write_text(json.dumps(CONFIG))
         process, began = start(config, unbroken), time.time()
-        finish(process)
+        finish(process, unbroken)
         span = (unbroken / "result.json").stat().st_mtime - began
         kills = mid_save = trials = same = 0
         while kills < options.kills:
@@ -82,10 +93,10 @@ def main() -> None:
                 process = start(config, out)
                 killed = kill(process, out, chance.uniform(0, 1.4 * span / per_trial), kills % 2 == 0, kills % 5 != 4)
                 kills, mid_save = kills + killed, mid_save + is_saving(out)
-                finish(process)
+                finish(process, out)
                 if not killed:
                     break
-            finish(start(config, out))
+            finish(start(config, out), out)
             same += all((out / name).read_bytes() == (unbroken / name).read_bytes() for name in COMPARED)
     print(f"{kills} kills, {mid_save} of them during a save: {same} of {trials} trials ended with identical files")
     sys.exit(same != trials)

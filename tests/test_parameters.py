@@ -237,3 +237,28 @@ def test_a_pickled_object_is_never_loaded():
 
     torch.save({"weight": Trap()}, "trap.pt")
     assert "never unpickles" in refusal(config(pretrained="trap.pt")) and not Path("sprung").exists()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_the_direct_fused_step_is_torchs_to_the_bit(kind):
+    from segue.optim.fused import step_directly
+
+    def train(direct):
+        torch.manual_seed(0)
+        model, taken = parts.Net(), []
+        groups = [{"params": model.head.parameters(), "maximize": True}, {"params": model.backbone.parameters()}]
+        optimizer = kind(groups, lr=0.1, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.3, fused=True)
+        for step in range(5):
+            optimizer.zero_grad()
+            model(torch.randn(3, 4)).square().sum().backward()
+            if step == 2:
+                model.head.bias.grad = None
+            if step == 4:
+                optimizer.register_step_post_hook(lambda *_: None)
+            taken.append(direct and step_directly(optimizer))
+            taken[-1] or optimizer.step()
+        return model.state_dict(), taken
+
+    (own, taken), (torchs, _) = train(True), train(False)
+    assert taken == [False, True, False, True, False]
+    torch.testing.assert_close(own, torchs, rtol=0, atol=0)

@@ -59,6 +59,8 @@ def _collate(column: list[Any], join: Callable[[list[Tensor], Any], Tensor], key
         return join([torch.from_numpy(np.array(array)) for array in column], key)
     if isinstance(first, list) and not top and all(isinstance(leaf, int | float) for leaf in trees.leaves(first[:1])):
         return join([torch.tensor(numbers) for numbers in column], key)
+    if type(first) is tuple and all(type(sample) is tuple and len(sample) == len(first) for sample in column):
+        return tuple(_collate(list(field), join, place) for place, field in enumerate(zip(*column, strict=True)))
     fields = [trees.branches(sample) or {} for sample in column]
     if not fields[0]:
         return column

@@ -54,9 +54,8 @@ class _Reader:
         return self.gather(indices[rows.start : rows.stop] if isinstance(rows, range) else indices[rows])
 
     def _sample(self, job: _Job, row: int) -> Any:
-        index = int(job.indices[row])
         seed = nth(job.sample_seed, job.position + row)
-        return self.pipeline.sample(lambda: self.dataset[index], seed, lambda: self._name(index))
+        return self.pipeline.sample(self.dataset, job.indices.item(row), seed, self._name)
 
     def _name(self, index: int) -> str:
         member, inner = datasets.locate(self.dataset, index)

@@ -35,21 +35,21 @@ class Pipeline:
     observer: Callable[[str, Any], None] | None = None
     """Sees every intermediate result, with the key path of the component that made it."""
 
-    def sample(self, read: Callable[[], Any], seed: int, name: Callable[[], str]) -> Any:
+    def sample(self, samples: Any, index: int, seed: int, name: Callable[[int], str]) -> Any:
         """Read and transform one sample under its own seed."""
         reseed(seed)
         source = "dataset"
         try:
-            sample = read()
+            sample = samples[index]
             if self.observer:
                 self.observer(f"{self.name}.{source}", sample)
-            for index, transform in enumerate(self.transforms):
-                source = f"transforms.{index}"
+            for position, transform in enumerate(self.transforms):
+                source = f"transforms.{position}"
                 sample = transform(sample)
                 if self.observer:
                     self.observer(f"{self.name}.{source}", sample)
         except Exception as error:
-            reason = f"{self.name}.{source}: {name()}: {describe(error)}"
+            reason = f"{self.name}.{source}: {name(index)}: {describe(error)}"
             if source != "dataset" or not isinstance(error, UNREADABLE):
                 raise SegueError(reason) from error
             if self.skip_unreadable:
@@ -100,11 +100,14 @@ class Pipeline:
 
     def _transform(self, batch: Batch, part: MicroBatch) -> None:
         loaded = part.loaded
-        index = torch.arange(loaded.start, loaded.stop) if isinstance(loaded, range) else torch.tensor(loaded)
-        rows = Rows(index, batch.total, self.device)
+        rows = None
         for position, transform in enumerate(self.batch_transforms):
-            seed = nth(batch.seed, position)
-            reseed(seed if transform.takes_rows else nth(seed, part.index), self.device)
+            if transform.takes_rows and rows is None:
+                index = torch.arange(loaded.start, loaded.stop) if isinstance(loaded, range) else torch.tensor(loaded)
+                rows = Rows(index, batch.total, self.device)
+            if transform.draws:
+                seed = nth(batch.seed, position)
+                reseed(seed if transform.takes_rows else nth(seed, part.index), self.device)
             part.data = transform(part.data, rows)
             if self.observer:
                 self.observer(f"{self.name}.batch_transforms.{position}", part.data)

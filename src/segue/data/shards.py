@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -134,7 +133,7 @@ class Shards(IterableDataset[Any]):
 
     def transformed(self, sample: Any, shard: int, position: int) -> Any:
         seed = derive(self.seed, "transform", shard, position)
-        return self.pipeline.sample(lambda: sample, seed, partial("sample {} of shard {}".format, position, shard))
+        return self.pipeline.sample([sample], 0, seed, lambda _: f"sample {position} of shard {shard}")
 
     def _open(self, shard: int, stateful: bool) -> Any:
         """Each pass starts from a copy, as it does in a worker, so that `workers` makes no difference."""

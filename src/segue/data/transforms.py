@@ -58,6 +58,7 @@ class Applied:
             names = []
         first = next(iter(names), None)
         self.takes_rows = "rows" in names
+        self.draws = getattr(transform, "draws", True)
         self.mixes = bool(getattr(transform, "mixes", False))
         self._torchvision = type(transform).__module__.startswith("torchvision.transforms.v2")
         parts = list(transform.modules()) if self._torchvision and isinstance(transform, nn.Module) else []

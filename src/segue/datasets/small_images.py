@@ -28,6 +28,9 @@ class _Images(TensorDataset):
 
     def get_batch(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
         images, labels = self.tensors
+        if images.is_cpu:  # On so few numbers, NumPy is quicker than waking torch's threads.
+            pixels = np.divide(images.numpy()[indices], self.white, dtype=np.float32)
+            return torch.from_numpy(pixels), torch.from_numpy(labels.numpy()[indices])
         rows = torch.from_numpy(indices).to(images.device)
         return images.index_select(0, rows) / self.white, labels.index_select(0, rows)
 

@@ -13,6 +13,7 @@ from segue.data.batches import MicroBatch
 from segue.engine import losses
 from segue.engine.context import Context
 from segue.errors import InputError
+from segue.optim.fused import step_directly
 from segue.optim.optimizers import Phase
 from segue.runtime.runtime import outputs_of
 
@@ -44,7 +45,7 @@ class StandardStep:
                 scaler.step(optimizer)
             elif _needs_closure(type(optimizer).step):
                 optimizer.step(_closure(loss, gradients))
-            else:
+            elif not step_directly(optimizer):
                 optimizer.step()
         if scaler:
             scaler.update()
@@ -80,9 +81,8 @@ class StandardStep:
         if runtime.device.type == "cpu" and dist.size() == 1:
             ctx.meter.settle()  # It costs nothing here, and catches a non-finite loss before it reaches the weights.
         if scaler:
-            scaler.scale(
-                torch.zeros((), device=runtime.device)
-            )  # It starts lazily, and this process may have had no pass.
+            # It starts lazily, and this process may have had no pass.
+            scaler.scale(torch.zeros((), device=runtime.device))
             for optimizer in phase.optimizers:
                 scaler.unscale_(optimizer)
         if record and ctx.logs_this_step:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Annotated, Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from segue import trees
@@ -26,6 +27,9 @@ class Supervised(Task):
             raise InputError("needs at least one loss")
         self.model, self.terms = model, dict(losses)
         self.losses = nn.ModuleDict({name: loss for name, loss in losses.items() if isinstance(loss, nn.Module)})
+        self._sums = {name: None for name, loss in losses.items() if _setting(loss, "reduction", "mean") == "sum"}
+        by_class = {name: loss for name, loss in losses.items() if _takes_class_numbers(loss)}
+        self._ignored = {name: _setting(loss, "ignore_index", -100) for name, loss in by_class.items()}
 
     def pair(self, batch: Any) -> tuple[Any, Any]:
         if type(batch) is tuple and len(batch) == 2:
@@ -47,17 +51,18 @@ class Supervised(Task):
     def count(self, batch: Any) -> dict[str, Count]:
         targets = self.pair(batch)[1]
         counts: dict[str, Count] = {}
-        for name, loss in self.terms.items():
-            if _setting(loss, "reduction", "mean") == "sum":
-                counts[name] = None
-            elif _takes_class_numbers(loss) and not targets.is_floating_point():
-                ignored, weight = _setting(loss, "ignore_index", -100), _setting(loss, "weight", None)
-                # Counting on a GPU would make every step wait for it, so plain labels there count as one each.
-                if weight is not None:
-                    counts[name] = weight[targets[targets != ignored]].sum()
-                elif targets.is_cpu or targets.ndim > 1 or ignored != -100:
-                    counts[name] = (targets != ignored).count_nonzero()
-        return counts
+        for name, ignored in (
+            self._ignored.items() if isinstance(targets, Tensor) and not targets.is_floating_point() else ()
+        ):
+            weight = _setting(self.terms[name], "weight", None)
+            if weight is not None:
+                counts[name] = weight[targets[targets != ignored]].sum()
+            elif targets.is_cpu:
+                counts[name] = np.count_nonzero(targets.numpy() != ignored)
+            elif targets.ndim > 1 or ignored != -100:
+                # Counting on a GPU makes every step wait for it, so plain labels there count as one each.
+                counts[name] = (targets != ignored).count_nonzero()
+        return counts | self._sums
 
     def evaluate(self, batch: Any, ctx: Context) -> Scored:
         inputs, targets = self.pair(batch)

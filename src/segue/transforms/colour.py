@@ -18,6 +18,8 @@ _LUMA = (0.299, 0.587, 0.114)
 class Normalize:
     """Subtracts `mean` and divides by `std`: one number each, or one per channel. Also works on single images."""
 
+    draws = False
+
     def __init__(self, mean: float | list[float], std: PositiveFloat | list[PositiveFloat]) -> None:
         self.mean, self.std = (torch.tensor(values, dtype=torch.float32).flatten() for values in (mean, std))
 

@@ -1,0 +1,52 @@
+"""Runs the manual. A block with `file=` is saved, `console` and `python` are run, and other YAML is checked."""
+
+import re
+import runpy
+import shlex
+
+import pytest
+from helpers import ROOT, write
+
+from segue.cli.main import app
+from segue.config.loading import load
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)(?: file=(\S+))?\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if {"yaml", "python", "console"} & {block[0] for block in blocks(page)}],
+    ids=lambda page: page.stem,
+)
+def test_the_examples_run(page):
+    for language, name, content in blocks(page):
+        if name:
+            write(name, content)
+        elif language == "yaml":
+            assert load(write("fragment.yaml", content if "_base_" in content else f"_base_: digits\n{content}")).stages
+        elif language == "python":
+            runpy.run_path(write("example.py", content))
+        elif language == "console":
+            for line in content.splitlines():
+                assert line.startswith("$ segue ")
+                assert not app(shlex.split(line, comments=True)[2:], standalone_mode=False)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_reference_is_up_to_date():
+    assert (
+        runpy.run_path(str(ROOT / "scripts/write_reference.py"))["page"]() == (ROOT / "docs/reference.md").read_text()
+    )
