@@ -94,7 +94,7 @@ def mmengine_(work: Work, tuned: bool) -> nn.Module:
         train_dataloader=workloads.loader(work, tuned),
         optim_wrapper=OptimWrapper(workloads.optimizer(model, tuned)),
         train_cfg={"by_epoch": False, "max_iters": work.steps},
-        default_hooks={"logger": {"type": "LoggerHook", "interval": 50}, "sampler_seed": None},
+        default_hooks={"logger": {"type": "LoggerHook", "interval": 50}},
         log_processor={"by_epoch": False},
     ).train()
     return model.model
@@ -121,7 +121,7 @@ def loop_(work: Work, tuned: bool) -> nn.Module:
     if tuned:
         data = workloads.Batches(work.augment)
         orders = (torch.randperm(len(data), device=DEVICE).split(work.batch_size) for _ in itertools.count())
-        batches: Iterable[Any] = (data[rows] for order in orders for rows in order)
+        batches: Iterable[Any] = (data.__getitems__(rows) for order in orders for rows in order)
     else:
         batches = workloads.loader(work, tuned)
     for images, labels in _steps(batches, work):

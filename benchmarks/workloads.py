@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
+from torch.utils.data import DataLoader, Dataset
 
 from segue.datasets.small_images import FashionMNIST
 from segue.models.simple import MLP, ConvNet
@@ -110,7 +110,7 @@ class Batches(Dataset):
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, rows: list[int] | Tensor) -> tuple[Tensor, Tensor]:
+    def __getitems__(self, rows: list[int] | Tensor) -> tuple[Tensor, Tensor]:
         rows = torch.as_tensor(rows, device=DEVICE)
         images = self.images.index_select(0, rows) / 255
         if self.augment:
@@ -123,8 +123,7 @@ class Batches(Dataset):
 
 def loader(work: Work, tuned: bool) -> DataLoader:
     if tuned:
-        data = Batches(work.augment)
-        return DataLoader(data, batch_size=None, sampler=BatchSampler(RandomSampler(data), work.batch_size, False))
+        return DataLoader(Batches(work.augment), work.batch_size, shuffle=True, collate_fn=tuple)
     return DataLoader(Tensors() if work.samples == "tensors" else Pictures(work.augment), work.batch_size, shuffle=True)
 
 

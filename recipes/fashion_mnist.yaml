@@ -14,7 +14,7 @@ data:
     batch_size: 500
 optimizer: {type: adamw, lr: 4e-3, weight_decay: 0.05}
 schedule: {type: cosine, warmup: 15%}
-length: 8 epochs
-evaluate: {every: 2 epochs}
+length: 5 epochs
+evaluate: {every: 3 epochs}
 log: {every: 200 steps}
 runtime: {precision: auto}

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import segue
+from segue.cli.main import app
 from segue.config.loading import load
 
 TESTS = Path(__file__).parent
@@ -129,6 +130,13 @@ def refusal(settings, *overrides, **options):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def in_process(capsys, *arguments):
+    """Runs a command without starting a process, and returns its lines of JSON."""
+    capsys.readouterr()
+    app([str(each) for each in arguments], standalone_mode=False)
+    return [json.loads(line) for line in capsys.readouterr().out.splitlines()]
 
 
 def python(*arguments, status=0, **options):

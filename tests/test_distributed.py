@@ -25,7 +25,9 @@ from helpers import (
     write,
 )
 from safetensors.torch import load_file
+from test_lifelong import split_digits
 from test_parameters import GAN
+from toys import METHODS
 
 import segue
 
@@ -83,6 +85,9 @@ STREAMS = {
     "plain": ids({"type": "parts.IdStream", "size": 100}, 8, 13, data__train__workers=2),
     "self": ids({"type": "parts.SelfSplitIds", "size": 100}, 8, 13, data__train__workers=2),
 }
+FEDERATED = {
+    name: merged(METHODS[name], {"federation__clients_per_round": 3}) for name in ("fedadam", "fedstil", "on-disk")
+}
 EXACT = eventful(data__train__batch_size=10, average="ema", checkpoint__every=2)
 
 
@@ -124,6 +129,9 @@ def trained(tmp_path_factory):
                 ),
                 *((f"fsdp2-{name}", fsdp(settings)) for name, settings in (shared | {"ends": uneven}).items()),
                 ("moving", MOVING),
+                *((f"two-{name}", settings) for name, settings in FEDERATED.items()),
+                ("moved", interrupted(FEDERATED["on-disk"], 2)),
+                ("ddp2-icarl", split_digits("icarl", length=4)),
                 ("resharded", interrupted(fsdp(adam), "head:5")),
                 ("resharded", interrupted(adam, "full:2")),
                 ("resharded", fsdp(adam)),
@@ -133,6 +141,9 @@ def trained(tmp_path_factory):
             ],
         )
         segue.train(adam, out="gathered")
+        for name, settings in (FEDERATED | {"icarl": split_digits("icarl", length=4)}).items():
+            segue.train(settings, out=f"one-{name}")
+        segue.train(FEDERATED["on-disk"], out="moved")
     return folder
 
 
@@ -193,6 +204,18 @@ def test_evaluation_uses_the_saved_buffers(trained):
     model.load_state_dict(weights(trained / "fsdp-straight"))
     loss = torch.nn.functional.cross_entropy(model(data.x), data.targets).item()
     assert lines(trained / "fsdp-straight", "val/loss")[-1] == pytest.approx(loss, rel=2e-3)
+
+
+@pytest.mark.parametrize("name", FEDERATED)
+def test_a_federation_has_the_same_bits_on_any_number_of_processes(trained, name):
+    assert_same_bits(trained / f"one-{name}", trained / f"two-{name}", ["model.safetensors"])
+    assert lines(trained / f"one-{name}", "train/loss") == lines(trained / f"two-{name}", "train/loss")
+    assert lines(trained / f"one-{name}", "val/accuracy") == lines(trained / f"two-{name}", "val/accuracy")
+
+
+def test_a_federation_and_a_replay_memory_move_between_process_counts(trained):
+    assert_same_bits(trained / "one-on-disk", trained / "moved", ["model.safetensors"])
+    assert_close_weights(trained / "one-icarl", trained / "ddp2-icarl", 1e-3)
 
 
 def test_a_signal_to_one_rank_saves_all(trained):

@@ -15,20 +15,30 @@ if TYPE_CHECKING:
     from segue.engine.context import Context
     from segue.engine.task import Scored, Task
     from segue.errors import ConfigError, InputError, SegueError, Stopped
+    from segue.federated.method import Client, Method
+    from segue.lifelong.base import Lifelong
+    from segue.models.composed import Feature, Layers
     from segue.optim.schedules import Schedule
     from segue.registry import lookup, register
     from segue.run.api import Result, train
     from segue.runtime.strategy import Strategy
+    from segue.use.predictor import Predictor, load
 
 # Each is imported on first use, so that `segue --help` does not wait for torch.
 _HOMES = {
     "BestScore": "engine.best",
+    "Client": "federated.method",
     "Component": "config.spec",
     "ConfigError": "errors",
     "Context": "engine.context",
+    "Feature": "models.composed",
     "InputError": "errors",
     "Interval": "config.annotations",
+    "Layers": "models.composed",
+    "Lifelong": "lifelong.base",
+    "Method": "federated.method",
     "Position": "config.annotations",
+    "Predictor": "use.predictor",
     "Progress": "durations",
     "Result": "run.api",
     "Rows": "data.transforms",
@@ -38,6 +48,7 @@ _HOMES = {
     "Stopped": "errors",
     "Strategy": "runtime.strategy",
     "Task": "engine.task",
+    "load": "use.predictor",
     "lookup": "registry",
     "register": "registry",
     "train": "run.api",
@@ -45,12 +56,18 @@ _HOMES = {
 
 __all__ = [
     "BestScore",
+    "Client",
     "Component",
     "ConfigError",
     "Context",
+    "Feature",
     "InputError",
     "Interval",
+    "Layers",
+    "Lifelong",
+    "Method",
     "Position",
+    "Predictor",
     "Progress",
     "Result",
     "Rows",
@@ -61,6 +78,7 @@ __all__ = [
     "Strategy",
     "Task",
     "dist",
+    "load",
     "lookup",
     "register",
     "train",

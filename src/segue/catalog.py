@@ -14,12 +14,17 @@ class Kind:
     """Arguments that the engine passes to a factory that names them. Configuring one is an error."""
     called_with: int = 0
     """A plain function that leaves this many arguments open is the component itself, and not its factory."""
+    deferred: bool = False
+    """The component that takes one of these gets a function, and calls it with the injected arguments."""
 
 
 KINDS = {
     "experiment": Kind("A function that returns a config"),
     "task": Kind("Turns a batch into losses and outputs", base="segue.engine.task.Task"),
     "model": Kind("A network", base=_MODULE),
+    "backbone": Kind("Turns an input into maps by level", injected=("input_shape", "layers"), deferred=True),
+    "decoder": Kind("Turns maps into other maps", injected=("input_specs", "layers"), deferred=True),
+    "head": Kind("Turns maps into a model's output", injected=("input_specs", "layers"), deferred=True),
     "loss": Kind("Compares an output with a target", base=_MODULE, called_with=2),
     "metric": Kind("Scores an evaluation split", base="torchmetrics.metric.Metric", called_with=2),
     "dataset": Kind("Samples, by index or as an iterable", base="torch.utils.data.dataset.Dataset"),
@@ -36,7 +41,12 @@ KINDS = {
     "average": Kind("How much of the newest weights a weight average takes", called_with=1),
     "hook": Kind("Watches the events of a stage"),
     "logger": Kind("Receives every logged line"),
+    "visualizer": Kind("Draws an evaluation's first batch", called_with=3),
+    "predictor": Kind("Turns a trained model's outputs into results", called_with=2),
     "loop": Kind("What one step does", called_with=1),
+    "partition": Kind("Shares a dataset out among clients", called_with=1),
+    "federated_method": Kind("What clients and server send, and how it is merged"),
+    "lifelong": Kind("A method against forgetting"),
     "strategy": Kind("How processes share the work"),
     "function": Kind("A collate function or any other helper", called_with=1),
 }
@@ -44,14 +54,35 @@ KINDS = {
 # Per kind and module: "name=attribute", where further names before the "=" are aliases.
 _BUILT_IN = {
     "experiment": {"experiments": "digits=digits"},
-    "task": {"tasks.supervised": "supervised=Supervised classification=Classification"},
-    "model": {"models.simple": "mlp=MLP convnet=ConvNet"},
-    "metric": {"metrics.accuracy": "accuracy=accuracy"},
+    "task": {
+        "tasks.supervised": "supervised=Supervised classification,video_classification=Classification",
+        "tasks.reid": "reid=ReId",
+        "tasks.segmentation": "segmentation=Segmentation",
+        "tasks.language_model": "language_model=LanguageModel",
+    },
+    "model": {
+        "models.simple": "mlp=MLP convnet=ConvNet",
+        "models.composed": "composed=Composed",
+        "models.causal_lm": "causal_lm=causal_lm",
+    },
+    "backbone": {"models.backbones": "convnet=ConvNet resnet=ResNet timm=Timm torchvision=Torchvision"},
+    "decoder": {"models.decoders": "fpn=FPN aspp=ASPP unet=UNet"},
+    "head": {"models.heads": "classification=Classification segmentation=Segmentation embedding=Embedding"},
+    "metric": {
+        "metrics.accuracy": "accuracy=accuracy",
+        "metrics.ranking": "ranking=ranking",
+        "metrics.iou": "miou=MeanIoU",
+    },
     "dataset": {
         "datasets.small_images": "digits=Digits mnist=MNIST fashion_mnist=FashionMNIST",
         "datasets.arrays": "arrays=Arrays",
         "datasets.image_folder": "image_folder=ImageFolder",
-        "datasets.combined": "concat=Concat repeat=Repeat mixture=Mixture",
+        "datasets.image_masks": "image_masks=ImageMasks",
+        "datasets.clip_folder": "clip_folder=ClipFolder",
+        "datasets.text": "text=Text",
+        "datasets.shapes": "shapes=Shapes moving_shapes=MovingShapes",
+        "datasets.combined": "concat=Concat repeat=Repeat mixture=Mixture only_classes=OnlyClasses",
+        "datasets.reid": "market1501=Market1501 reid_tasks=ReIdTasks omniglot=Omniglot",
     },
     "sampler": {
         "data.samplers": "shuffled=Shuffled sequential=Sequential weighted=Weighted "
@@ -86,8 +117,29 @@ _BUILT_IN = {
     },
     "average": {"optim.averaging": "ema=ema swa=swa"},
     "hook": {"hooks.plateau": "early_stopping=EarlyStopping", "hooks.profiler": "profiler=Profiler"},
-    "logger": {"loggers.console": "console=Console"},
+    "logger": {
+        "loggers.console": "console=Console",
+        "loggers.trackers": "tensorboard=TensorBoard wandb=WandB mlflow=MLflow",
+    },
+    "visualizer": {"visualizers.drawing": "labels=labels masks=masks"},
+    "predictor": {"predictors.results": "outputs=outputs classes=classes masks=masks continuation=continuation"},
     "loop": {"engine.step": "standard=StandardStep"},
+    "partition": {"federated.partitions": "iid=iid dirichlet=dirichlet shards=shards by_key=ByKey"},
+    "federated_method": {
+        "federated.method": "fedavg=Method",
+        "federated.methods.fedavg": "fedavgm=FedAvgM fedadam=FedAdam fedbn=FedBN",
+        "federated.methods.local": "local=Local",
+        "federated.methods.fedprox": "fedprox=FedProx",
+        "federated.methods.fedcurv": "fedcurv=FedCurv",
+        "federated.methods.fedweit": "fedweit=FedWeIT",
+        "federated.methods.fedstil": "fedstil=FedSTIL",
+    },
+    "lifelong": {
+        "lifelong.ewc": "ewc=EWC",
+        "lifelong.mas": "mas=MAS",
+        "lifelong.replay": "replay=Replay",
+        "lifelong.icarl": "icarl=ICaRL",
+    },
     "strategy": {"runtime.strategy": "single=Strategy", "runtime.ddp": "ddp=DDP", "runtime.fsdp": "fsdp=FSDP"},
     "function": {"data.collation": "stack=stack pad=pad ragged=ragged"},
 }

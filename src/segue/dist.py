@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
 
@@ -19,15 +20,26 @@ T = TypeVar("T")
 # A dead peer closes its sockets and is noticed at once, so this only bounds how long a live one may work alone.
 _PATIENCE = timedelta(days=7)
 _SMALL = 512
+_alone = ContextVar("alone", default=False)
 _host_groups: dict[Any, Any] = {}
 
 
 def rank() -> int:
-    return torch_dist.get_rank() if torch_dist.is_initialized() else 0
+    return torch_dist.get_rank() if torch_dist.is_initialized() and not _alone.get() else 0
 
 
 def size() -> int:
-    return torch_dist.get_world_size() if torch_dist.is_initialized() else 1
+    return torch_dist.get_world_size() if torch_dist.is_initialized() and not _alone.get() else 1
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Inside the block this process is the only one, as it is while it stands for a federation's client."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
 
 
 def barrier() -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,3 +57,22 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"cannot read {path}: it does not hold a JSON object")
     return content
+
+
+def unused(path: Path) -> Path:
+    """The path itself or, if that is taken, the first free one with a number."""
+    stem, suffix = (path.stem, path.suffix) if path.is_file() else (path.name, "")
+    candidate, number = path, 1
+    while candidate.exists():
+        candidate = path.with_name(f"{stem}-{(number := number + 1)}{suffix}")
+    return candidate
+
+
+def link(source: Path, target: Path) -> Path:
+    """A second name for a file that never changes. Some file systems have no hard links, and get a copy."""
+    with replacing(target) as partial:
+        try:
+            partial.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, partial)
+    return target

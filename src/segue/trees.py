@@ -65,14 +65,28 @@ def to_device(tree: Any, device: torch.device) -> Any:
     return map_leaves(move, tree)
 
 
-def concatenate(parts: Sequence[Any]) -> Any:
-    """Per-batch trees joined along their samples. A list is taken to have one item per sample."""
+def concatenate(parts: Sequence[Any], fields: bool = False) -> Any:
+    """Per-batch trees joined along their samples. A list is taken to have one item per sample.
+
+    With `fields`, the outermost list is a sample's fields, as in a collated batch.
+    """
     first = parts[0]
     if isinstance(first, Tensor):
         return torch.cat([torch.atleast_1d(part) for part in parts])
-    if isinstance(first, list):
+    if isinstance(first, list) and not fields:
         return [item for part in parts for item in part]
     each = [branches(part) or {} for part in parts]
     if not each[0]:
         return list(parts)
     return rebuild(first, {key: concatenate([items[key] for items in each]) for key in each[0]})
+
+
+def take(batch: Any, rows: list[int], size: int | None = None, top: bool = True) -> Any:
+    """These rows of a batch of `size` samples, which by default is the length of its first tensor."""
+    size = len(tensors(batch)[0]) if size is None else size
+    if isinstance(batch, Tensor):
+        return batch[rows] if batch.shape[:1] == (size,) else batch
+    if isinstance(batch, list) and not top and len(batch) == size:
+        return [batch[row] for row in rows]
+    items = branches(batch)
+    return rebuild(batch, {key: take(item, rows, size, False) for key, item in items.items()}) if items else batch

@@ -4,6 +4,7 @@ import base64
 import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,11 +14,20 @@ from torch import Tensor
 
 from segue.errors import InputError
 
+PART = "part-"
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+
+@dataclass(frozen=True)
+class OnDisk:
+    """A part of the state that already lies in a file."""
+
+    path: Path
 
 
 class Encoder:
     def __init__(self) -> None:
+        self.files: dict[str, Path] = {}
         self.tensors: dict[str, Tensor] = {}
 
     def encode(self, value: Any, path: str) -> Any:
@@ -40,6 +50,9 @@ class Encoder:
                 return {"$deque": [items, value.maxlen]}
             tag = next((tag for tag, cls in _COLLECTIONS.items() if isinstance(value, cls)), None)
             return {f"${tag}": items} if tag else items
+        if isinstance(value, OnDisk):
+            self.files[name := f"{PART}{len(self.files)}.safetensors"] = value.path
+            return {"$file": name}
         if isinstance(value, bytes):
             return {"$bytes": base64.b64encode(value).decode()}
         if isinstance(value, PurePath):
@@ -75,19 +88,21 @@ class Encoder:
         return key
 
 
-def decode(value: Any, tensor_at: Callable[[str, bool], Tensor]) -> Any:
+def decode(value: Any, tensor_at: Callable[[str, bool], Tensor], files: Mapping[str, Path]) -> Any:
     """`tensor_at` takes a tensor's key, and whether it was on the device."""
     if isinstance(value, list):
-        return [decode(item, tensor_at) for item in value]
+        return [decode(item, tensor_at, files) for item in value]
     if not isinstance(value, dict):
         return value
     tag = next(iter(value), "")
     if not tag.startswith("$"):
-        return {key: decode(item, tensor_at) for key, item in value.items()}
-    content = decode(value[tag], tensor_at)
+        return {key: decode(item, tensor_at, files) for key, item in value.items()}
+    content = decode(value[tag], tensor_at, files)
     match tag[1:]:
         case "tensor":
             return tensor_at(*content)
+        case "file":
+            return OnDisk(files[content])
         case "sparse":
             return content.to_sparse()
         case "array":

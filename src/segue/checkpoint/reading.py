@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from segue.checkpoint.encoding import decode
+from segue.checkpoint.encoding import PART, decode
 from segue.checkpoint.manifest import STATE, Checkpoint, Damaged, steps_in
 from segue.errors import InputError
 from segue.notices import warn
@@ -67,7 +67,7 @@ def _read(
         sharded = set(content["sharded"])
         with ExitStack() as stack:
             for path in files:
-                if path.suffix == ".safetensors":
+                if path.suffix == ".safetensors" and not path.name.startswith(PART):
                     file = stack.enter_context(safe_open(path, framework="pt"))
                     for stored in file.keys():  # noqa: SIM118
                         key, _, rank = stored.rpartition(SHARD)
@@ -76,7 +76,7 @@ def _read(
             if any(len(pieces[key]) != content["ranks"] for key in sharded):
                 raise Damaged("a shard is missing")
             return {
-                name: decode(value, tensor_at)
+                name: decode(value, tensor_at, {path.name: path for path in files})
                 for name, value in content["state"].items()
                 if names is None or name in names
             }

@@ -15,22 +15,22 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from segue import dist
-from segue.checkpoint.encoding import Encoder
+from segue.checkpoint.encoding import PART, Encoder
 from segue.checkpoint.manifest import FORMAT, FROZEN, MANIFEST, STATE, Checkpoint, describe_file, steps_in
 from segue.checkpoint.reading import SHARD
 from segue.errors import InputError, SegueError
-from segue.files import PARTIAL, replacing, sync
+from segue.files import PARTIAL, link, replacing, sync
 
 TASK = "task"
 
 
-def encode_state(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor], set[str]]:
-    """The JSON part, the tensors, and which of them are the task's. Those keep the task's own keys."""
+def encode_state(state: dict[str, Any]) -> tuple[dict[str, Any], Encoder, set[str]]:
+    """The JSON part, the tensors and files, and which tensors are the task's. Those keep the task's own keys."""
     encoder = Encoder()
     content = {TASK: encoder.encode(state[TASK], "")} if TASK in state else {}
     task_keys = set(encoder.tensors)
     content |= {name: encoder.encode(value, name) for name, value in state.items() if name != TASK}
-    return content, encoder.tensors, task_keys
+    return content, encoder, task_keys
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -55,7 +55,8 @@ class Writer:
     ) -> None:
         """Every process calls this. `before` runs ahead of the commit, and `keep` picks the steps that stay."""
         self.wait()
-        content, tensors, task_keys = encode_state(state)
+        content, encoder, task_keys = encode_state(state)
+        tensors = encoder.tensors
         sharded = [key for key, tensor in tensors.items() if hasattr(tensor, "to_local")]
         rank = dist.rank()
         files: dict[str, dict[str, Tensor]] = {}
@@ -67,6 +68,11 @@ class Writer:
                 files.setdefault(file, {})[stored] = self._copy(key, local() if local else tensor)
         self._copies = {key: copy for key, copy in self._copies.items() if key in tensors}
         document = {"ranks": dist.size(), "sharded": sharded, "state": content}
+        if rank == 0 and encoder.files:  # Now, since their owner may delete them in the next step.
+            partial = _partial(Checkpoint(self.stage, step))
+            partial.mkdir(parents=True, exist_ok=True)
+            for name, path in encoder.files.items():
+                link(path, partial / name)
         if sharded:
             # All processes write, and must know of each other's success, so this happens in the foreground.
             self._write(Checkpoint(self.stage, step), document, files, keep, before)
@@ -105,10 +111,13 @@ class Writer:
         before: Callable[[], None],
     ) -> None:
         together, rank = bool(document["sharded"]), dist.rank()
-        partial = checkpoint.folder.with_name(f".{checkpoint.folder.name}{PARTIAL}")
+        partial = _partial(checkpoint)
         try:
             partial.mkdir(parents=True, exist_ok=True)
             listed = self._write_frozen(files.pop(FROZEN)) if FROZEN in files else {}
+            for path in partial.glob(f"{PART}*"):
+                sync(path)
+                listed[path.name] = describe_file(path)
             for name, tensors in files.items():
                 path = partial / f"{name}{f'-rank{rank}' if together else ''}.safetensors"
                 write_tensors(path, tensors)
@@ -180,6 +189,10 @@ def clear_beyond(stage: Path, step: int) -> None:
             aside = stage / "damaged"
             aside.mkdir(exist_ok=True)
             Checkpoint(stage, later).folder.rename(aside / f"step-{later}-{len(list(aside.iterdir()))}")
+
+
+def _partial(checkpoint: Checkpoint) -> Path:
+    return checkpoint.folder.with_name(f".{checkpoint.folder.name}{PARTIAL}")
 
 
 def _remove(folder: Path) -> None:

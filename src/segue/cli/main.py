@@ -1,7 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `status` never wait for torch."""
 
 import json
-import os
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -10,18 +9,13 @@ from typing import Annotated, Any
 import typer
 
 import segue
-from segue.errors import InputError, SegueError, Stopped
+from segue.cli import using
+from segue.cli.arguments import ConfigName, Overrides, Processes, app, is_first_process, launch_ranks, needs_launch
+from segue.errors import SegueError, Stopped
 from segue.notices import say
-from segue.runtime.launch import follow_parent, launch
+from segue.runtime.launch import follow_parent
 from segue.runtime.stops import handling_signals
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON file, or a registered experiment.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as optimizer.lr=1e-3.")
-]
-Processes = Annotated[int, typer.Option(min=1, help="Processes to train with on this machine.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Imports = Annotated[
     list[str] | None, typer.Option("--import", metavar="MODULE", help="Include this module's components.")
@@ -67,15 +61,11 @@ def train(
     ] = None,
 ) -> None:
     """Train. The same command again resumes."""
-    if nproc > 1 and "WORLD_SIZE" not in os.environ:
+    if needs_launch(nproc):
         from segue.config.loading import load
 
         load(config, overrides or ())  # Once, so that its errors are shown once.
-        raise typer.Exit(launch(sys.argv[1:], nproc)[0])
-    if nproc > 1 and nproc != int(os.environ["WORLD_SIZE"]):
-        raise InputError(
-            f"--nproc {nproc} contradicts the launcher's {os.environ['WORLD_SIZE']} processes; leave it out"
-        )
+        raise launch_ranks(nproc)
     from segue.cli import printing
     from segue.run import api
 
@@ -89,7 +79,7 @@ def train(
         until=until,
         reuse=reuse or (),
     )
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_process():
         printing.result(result, result.out)
 
 
@@ -189,6 +179,9 @@ def sweep(
     printing.sweep(summary)
     if not any(row["runs"] for row in summary["rows"]):
         raise SegueError("every trial failed")
+
+
+app.add_typer(using.commands)
 
 
 def _load(config: str, overrides: list[str] | None, complete: bool = True) -> Any:

@@ -22,6 +22,8 @@ def result(content: dict[str, Any], out: Path) -> None:
         ["stage", "steps", "metrics", "best"],
         ([name, f"{each['step']:,}", _metrics(each["metrics"]), _best(each["best"])] for name, each in stages.items()),
     )
+    for metric, lost in content.get("forgetting", {}).items():
+        print(f"Forgetting of {metric}: {lost:.4g}")
     weights = "averaged weights" if content.get("weights") == "average" else "weights"
     print(f"{content['status'].capitalize()}. The {weights} are in {out / 'model.safetensors'}")
 
@@ -74,7 +76,10 @@ def sweep(summary: dict[str, Any]) -> None:
 
 
 def _metrics(metrics: dict[str, Any]) -> str:
-    return "\n".join(f"{name} {value:.4g}" for name, value in metrics.items() if isinstance(value, int | float))
+    numbers = {
+        name: value for name, value in metrics.items() if isinstance(value, int | float) and "/clients/" not in name
+    }
+    return "\n".join(f"{name} {value:.4g}" for name, value in numbers.items())
 
 
 def _best(best: dict[str, Any] | None) -> str:

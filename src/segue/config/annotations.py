@@ -28,7 +28,7 @@ _KIND_OF_ARGUMENT = {
     "criterion": "loss",
     "collate_fn": "function",
     "target_transform": "transform",
-    **{name: kind for kind in KINDS for name in (kind, f"{kind}s")},
+    **{name: kind for kind in KINDS if not KINDS[kind].deferred for name in (kind, f"{kind}s")},
 }
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from segue.catalog import KINDS
 from segue.config.nodes import KeyPath, dotted
 from segue.config.signatures import call, signature_of
 from segue.config.spec import Given, Spec
@@ -25,6 +26,8 @@ class Builder:
     def build(self, value: Any, **injected: Any) -> Any:
         """`injected` arguments reach the outermost factory, if it names them."""
         if isinstance(value, Spec):
+            if value.kind and KINDS[value.kind].deferred:
+                return lambda **known: self._construct(value, known)
             return self._construct(value, injected)
         if isinstance(value, Given):
             if value.live and self.copy_live and self.copy_live(value.value):
@@ -50,6 +53,8 @@ class Builder:
                 product = spec.factory(call(spec.config_class, arguments))
             else:
                 product = call(spec.factory, arguments)
+        except ConfigError:
+            raise  # From a deferred part, with its own place.
         except Exception as error:
             label = spec.name or spec.factory.__name__
             raise ConfigError(spec.origin.problem(spec.path, f"building {label} failed: {describe(error)}")) from error

@@ -27,7 +27,10 @@ _PLAIN = (str, int, float, bool, type(None), PurePath)
 
 
 def is_inferred(name: str, spec: Spec) -> bool:
-    in_dataset = spec.path[:1] == ("data",) and not {"metrics", "batch_transforms"} & set(spec.path)
+    in_data = spec.path[:1] == ("data",) or spec.path[:2] == ("federation", "clients")
+    in_dataset = in_data and not {"metrics", "visualizers", "batch_transforms"} & set(spec.path)
+    if spec.kind and name in KINDS[spec.kind].injected:
+        return False
     if name == "in_channels":
         # Inner layers have this argument too, and their input is not the data.
         return spec.path == ("task", "model")
@@ -327,7 +330,9 @@ def _find(name: str, expected: list[str], argument: str | None) -> tuple[Any, st
     for kind in likely:
         if found := registry.find(kind, name):
             return found, kind
-    if not expected and (kinds := [kind for kind in KINDS if name in registry.names(kind)]):
+    if not expected and (
+        kinds := [kind for kind in KINDS if name in registry.names(kind) and not KINDS[kind].deferred]
+    ):
         if len(kinds) > 1:
             raise registry.UnknownName(f"{name!r} is ambiguous here; write {' or '.join(f'{k}:{name}' for k in kinds)}")
         return registry.find(kinds[0], name), kinds[0]

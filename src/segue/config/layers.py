@@ -22,13 +22,13 @@ _FIRST_STAGE_ONLY = ("start_from", "pretrained", "init")
 _STAGE_NAME = re.compile(r"\w[\w-]{0,63}")
 
 
-def read_files(source: Source, problems: Problems) -> list[Node]:
+def read_files(source: Source, problems: Problems, label: str) -> list[Node]:
     """The config and all that it inherits from, bases first, each once."""
     files: list[Node] = []
     seen: set[str] = set()
 
     def visit(source: Source, named_at: Origin | None, chain: dict[str, str]) -> None:
-        identity, name, read = _locate(source, named_at, problems)
+        identity, name, read = _locate(source, named_at, problems, label)
         if identity in chain:
             raise ConfigError(f"{named_at}: _base_: inheritance cycle: {' -> '.join([*chain.values(), name])}")
         if identity in seen:
@@ -140,10 +140,10 @@ def _add_stage(stages: dict[str, list[Node]], name: str, body: Node, merger: Mer
     return None
 
 
-def _locate(source: Source, named_at: Origin | None, problems: Problems) -> tuple[str, str, Any]:
+def _locate(source: Source, named_at: Origin | None, problems: Problems, label: str) -> tuple[str, str, Any]:
     """A source's identity, its name in messages, and a function that reads it."""
     if isinstance(source, Mapping):
-        return "", "config", lambda: from_python(source, Origin("config"))
+        return "", label, lambda: from_python(source, Origin(label))
     name = str(source)
     path = Path(name).expanduser() if name.startswith("~/") else Path(name)
     if named_at and named_at.line is not None:

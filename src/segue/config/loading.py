@@ -1,6 +1,7 @@
 """The way from a source and its overrides to checked stages."""
 
 import io
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from ruamel.yaml import YAML
 from segue.config import importing, layers
 from segue.config.building import Builder
 from segue.config.checking import Checker
-from segue.config.interpolation import interpolate
+from segue.config.clients import with_whole_clients
 from segue.config.merging import Merger
 from segue.config.nodes import KeyPath, Node, Problems
 from segue.config.restrictions import violation
@@ -62,14 +63,16 @@ class Config:
         return {key: value for key, value in head.items() if value} | body
 
 
-def load(source: layers.Source, overrides: Iterable[str] = (), *, complete: bool = True) -> Config:
+def load(
+    source: layers.Source, overrides: Iterable[str] = (), *, complete: bool = True, name: str = "config"
+) -> Config:
     """Read and check a config, or raise one ConfigError with all its problems.
 
-    Unless `complete`, required keys may be missing, as they are in a base file.
+    Unless `complete`, required keys may be missing, as they are in a base file. `name` is what errors call a dict.
     """
     problems = Problems()
     merger = Merger(problems)
-    files = layers.read_files(source, problems)
+    files = layers.read_files(source, problems, name)
     changes = [layers.read_override(text, problems) for text in overrides]
 
     folders = [file.origin.folder for file in files if file.origin.line is not None]
@@ -84,16 +87,18 @@ def load(source: layers.Source, overrides: Iterable[str] = (), *, complete: bool
 
     trees = layers.merge_stages(files, changes, merger)
     stages, by_stage = [], {}
-    for name, merged in trees.items():
+    for stage, merged in trees.items():
         own = Merger(Problems(), merger.notes)
-        tree = interpolate(merged, own)
-        stages.append(Stage(name, Checker(own.problems, complete).section(tree, Settings, ()), tree))
+        tree = with_whole_clients(merged, own)
+        stages.append(Stage(stage, Checker(own.problems, complete).section(tree, Settings, ()), tree))
         if complete and not own.problems.found:
             _supply_from_schedule(stages[-1])
             _check_restrictions(stages[-1], own.problems)
-        by_stage[name] = own.problems.found
+        by_stage[stage] = own.problems.found
     for found in by_stage.values():
-        for problem in found:
+        # What all clients inherit is wrong once, and not once for each.
+        firsts = {re.sub(r"federation\.clients\..+?\.tasks\.\d+\.", "", each): each for each in reversed(found)}
+        for problem in filter(set(firsts.values()).__contains__, found):
             where = [name for name, others in by_stage.items() if problem in others]
             problems.found.append(problem if len(where) == len(stages) else f"{problem} (in stage {', '.join(where)})")
     problems.raise_if_any()

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from segue.config.annotations import Interval, Length, Position
-from segue.config.spec import Component, Section, Units
+from segue.config.nodes import dotted
+from segue.config.spec import Component, Section, Units, walk
 from segue.durations import COUNTED, SECONDS, Duration, parse
 from segue.errors import suggest
 
@@ -74,6 +75,9 @@ class TrainSplit(Stream):
 class EvalSplit(Split):
     batch_size: PositiveInt | None = key("Samples per batch, over all processes; by default as in training", None)
     metrics: dict[str, Annotated[Any, Component("metric")] | None] = key(
+        "Added to the task's own; `null` removes one of those", dict
+    )
+    visualizers: dict[str, Annotated[Any, Component("visualizer")] | None] = key(
         "Added to the task's own; `null` removes one of those", dict
     )
     when: Literal["interval", "end", "manual"] = key("With `evaluate.every`, only at the end, or never", "interval")
@@ -196,6 +200,50 @@ class Runtime(Section):
 
 
 @dataclass(kw_only=True)
+class ClientTask(Section):
+    data: Data = key("Merged over the stage's, as the next four are", None)
+    optimizer: Optimizer | None = key("Its own optimizer", None)
+    schedule: Schedule | None = key("Its own schedule", None)
+    param_groups: dict[str, GroupRule] = key("Its own rules", dict)
+    gradient_transforms: list[Annotated[Any, Component("gradient_transform")]] = key("Its own", list)
+    local_length: Length | None = key("In place of the federation's", None)
+    rounds_per_task: PositiveInt | None = key("In place of the federation's", None)
+    inherit: bool = key("Whether the stage's settings lie beneath these", True, incidental=True)
+
+
+@dataclass(kw_only=True)
+class Client(ClientTask):
+    tasks: list[ClientTask] = key("In order, each merged over the client's own settings", list)
+
+
+@dataclass(kw_only=True)
+class Federation(Section):
+    method: Annotated[Any, Component("federated_method")] | None = key("`fedavg` by default", None)
+    partition: Annotated[Any, Component("partition")] | None = key("Shares `data.train` out among clients", None)
+    clients: dict[str, Client] = key("Named clients with their own settings, in place of a partition", dict)
+    clients_per_round: PositiveInt | None = key("Picked at random; all by default", None)
+    local_length: Length = key("How long a client trains in a round, in steps or epochs", parse("1 epoch"))
+    rounds_per_task: PositiveInt | None = key("A client moves on after this many rounds of its own", None)
+    dropout: Annotated[float, Field(ge=0, lt=1)] = key("The chance that a picked client does not turn up", 0.0)
+    local: list[str] = key("Patterns for what stays with each client", list)
+    server_optimizer: Optimizer | None = key("Steps against the mean change, in place of the method's", None)
+    keep_optimizer: bool = key("A client keeps its optimizer's state between rounds", False)
+    score_local: bool | None = key(
+        "Also score each client's own model; by default on its own splits", None, incidental=True
+    )
+    memory_mb: NonNegativeFloat = key("Client state beyond this goes to disk", 1024, incidental=True)
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if (self.partition is None) == (not self.clients):
+            yield "partition", "a federation needs either a `partition` or named `clients`"
+        if self.local_length.unit == "rounds":
+            yield "local_length", "counts a client's steps or epochs within one round"
+        for name, client in self.clients.items():
+            if any(task.data.train.streams for task in client.tasks):
+                yield f"clients.{name}", "a client reads one stream"
+
+
+@dataclass(kw_only=True)
 class Settings(Section):
     """One stage."""
 
@@ -221,12 +269,17 @@ class Settings(Section):
     keep_optimizer: bool = key("Carry the optimizers' state into this stage", False)
     init: dict[str, Init] = key("Initializers by name, applied in order after any weights are carried in", dict)
     pretrained: Pretrained | list[Pretrained] | None = key("Weights to load, after `init`", None)
+    federation: Federation | None = key("Makes each step a round of a simulated federation", None)
+    lifelong: Annotated[Any, Component("lifelong")] | None = key("A method against forgetting", None)
     hooks: dict[str, Annotated[Any, Component("hook")]] = key("Hooks by name, called in order", dict)
     evaluate: Evaluate = key("When to evaluate", Evaluate, incidental=True)
     checkpoint: Checkpoint = key("When to save", Checkpoint, incidental=True)
     log: Log = key("When to log", Log, incidental=True)
     loggers: dict[str, Annotated[Any, Component("logger")] | None] = key(
         "Loggers by name, beside `console`", dict, incidental=True
+    )
+    predictor: Annotated[Any, Component("predictor")] | None = key(
+        "What `segue predict` gives; by default the task says", None, incidental=True
     )
     runtime: Runtime = key("Device, precision and processes", Runtime)
     restrictions: list[str] = key("Comparisons that must hold, such as `a.b <= c.d`", list, incidental=True)
@@ -249,6 +302,21 @@ class Settings(Section):
                     yield f"phases.{name}", f"unknown optimizer {optimizer!r}.{suggest(optimizer, known)}"
         if self.phases and stepped < set(known):
             yield "phases", f"no phase steps the optimizer {min(set(known) - stepped)!r}"
+        if self.lifelong and self.data.train.streams:
+            yield "lifelong", "works with one training stream"
+        if self.federation:
+            yield from self._conflicts_with_federation()
         for name in self.data.splits:
             if "/" in name or name in ("time", "data"):
                 yield f"data.{name}", "a split's name has no '/', and is neither 'time' nor 'data'"
+
+    def _conflicts_with_federation(self) -> Iterator[tuple[str, str]]:
+        for path, value in walk(self):
+            if getattr(value, "unit", None) == "epochs" and path[-1] != "local_length":
+                yield dotted(path), "a federation counts rounds; only `federation.local_length` takes epochs"
+        if self.data.train.streams:
+            yield "data.train.streams", "a client reads one stream"
+        if self.runtime.precision == "fp16":
+            yield "runtime.precision", "a loss scale would carry over from client to client; use bf16"
+        if self.runtime.sync_batchnorm or getattr(self.runtime.strategy, "name", "ddp") == "fsdp":
+            yield "runtime", "a client trains on one process, so neither fsdp nor sync_batchnorm applies"

@@ -147,16 +147,32 @@ def labels_of(dataset: Any) -> np.ndarray | None:
     return labels if labels.ndim == 1 and labels.dtype.kind in "iu" and len(labels) == length_of(dataset) else None
 
 
+def column_of(dataset: Any, name: str) -> np.ndarray | None:
+    """An attribute, or a Hugging Face column, with one value per sample. `label` is the class number."""
+    if isinstance(dataset, Subset):
+        inner = column_of(dataset.dataset, name)
+        return None if inner is None else inner[np.asarray(dataset.indices)]
+    if isinstance(dataset, ConcatDataset):
+        parts = [column for part in dataset.datasets if (column := column_of(part, name)) is not None]
+        return np.concatenate(parts) if len(parts) == len(dataset.datasets) else None
+    found = dataset[name][:] if name in (getattr(dataset, "column_names", None) or ()) else getattr(dataset, name, None)
+    if found is None and name == "label":
+        return labels_of(dataset)
+    column = np.asarray(found)
+    return column if column.shape == (length_of(dataset),) else None
+
+
 def classes_of(dataset: Any) -> list[str] | None:
     """The class names, from `classes` or a Hugging Face `label` column."""
-    found = []
-    for member in members(dataset):
-        features = getattr(member, "features", None)
-        column = features.get("label") if isinstance(features, Mapping) else None
-        names = getattr(column, "names", getattr(member, "classes", None))
-        if isinstance(names, list | tuple | range | np.ndarray):
-            found.append([str(name) for name in names])
-    return max(found, key=len, default=None)
+    if isinstance(dataset, Subset) and hasattr(dataset, "classes"):
+        return dataset.classes
+    if isinstance(dataset, Subset | ConcatDataset):
+        parts = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
+        return max(filter(None, map(classes_of, parts)), key=len, default=None)
+    features = getattr(dataset, "features", None)
+    column = features.get("label") if isinstance(features, Mapping) else None
+    names = getattr(column, "names", getattr(dataset, "classes", None))
+    return [str(name) for name in names] if isinstance(names, list | tuple | range | np.ndarray) else None
 
 
 def count_classes(dataset: Any) -> int | None:

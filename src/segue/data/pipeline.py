@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from segue import trees
 from segue.data.batches import Batch, MicroBatch
@@ -112,7 +111,7 @@ class Pipeline:
             if self.observer:
                 self.observer(f"{self.name}.batch_transforms.{position}", part.data)
         if len(loaded) != len(part.rows):
-            part.data = _take(part.data, [loaded.index(row) for row in part.rows], len(loaded))
+            part.data = trees.take(part.data, [loaded.index(row) for row in part.rows], len(loaded))
 
 
 @contextmanager
@@ -124,12 +123,3 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def _take(data: Any, positions: list[int], size: int, top: bool = True) -> Any:
-    if isinstance(data, Tensor):
-        return data[positions] if data.shape[:1] == (size,) else data
-    if isinstance(data, list) and not top and len(data) == size:
-        return [data[position] for position in positions]
-    items = trees.branches(data)
-    return trees.rebuild(data, {k: _take(v, positions, size, False) for k, v in items.items()}) if items else data

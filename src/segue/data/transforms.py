@@ -11,10 +11,12 @@ from PIL import Image
 from torch import Tensor, nn
 
 from segue import trees
+from segue.errors import SegueError, describe
 
 _WHOLE = ("sample", "batch")
 _IMAGE = ("image", "images", "img", "pic", "tensor")
-_INPUT_KEYS = ("image", "images", "img", "pixel_values", "input", "inputs", "x")
+TARGET_KEYS = ("label", "labels", "target", "targets", "y")
+_INPUT_KEYS = ("input_ids", "image", "images", "img", "pixel_values", "input", "inputs", "x")
 
 
 @dataclass
@@ -45,6 +47,25 @@ def input_key(items: dict[Any, Any]) -> Any:
     return next((key for key in _INPUT_KEYS if key in items), next(iter(items)))
 
 
+def input_of(batch: Any) -> Any:
+    return fields[input_key(fields)] if (fields := trees.branches(batch)) else batch
+
+
+def target_of(batch: Any) -> Any:
+    """The field with a target's usual name, or else the first after the input."""
+    fields = trees.branches(batch) or {0: None}
+    del fields[input_key(fields)]
+    return next((fields[key] for key in TARGET_KEYS if key in fields), next(iter(fields.values()), None))
+
+
+def describe_input(batch: Any) -> dict[str, Any] | None:
+    """The shape of one sample's input and its type, so that an export needs no data."""
+    inputs = input_of(batch)
+    if not isinstance(inputs, Tensor):
+        return None
+    return {"shape": list(inputs.shape[1:]), "dtype": str(inputs.dtype).removeprefix("torch.")}
+
+
 class Applied:
     """A transform gets the input alone, unless its first argument is named `sample` or `batch`."""
 
@@ -64,6 +85,18 @@ class Applied:
         parts = list(transform.modules()) if self._torchvision and isinstance(transform, nn.Module) else []
         self._whole = first in _WHOLE or any(type(part).__name__ in ("MixUp", "CutMix") for part in parts)
         self._finds_image = first in _IMAGE
+
+    def on_input(self, inputs: Any) -> Any:
+        """For a sample without a target. A transform that only rearranges a sample's fields has nothing to do."""
+        if getattr(getattr(self.transform, "func", self.transform), "rearranges", False):
+            return inputs
+        rows = Rows(torch.arange(len(inputs)), len(inputs), inputs.device) if self.takes_rows else None
+        if not self._whole:
+            return self(inputs, rows)
+        try:
+            return input_of(self((inputs, torch.zeros(len(inputs), dtype=torch.long)), rows))
+        except (TypeError, LookupError) as error:
+            raise SegueError(f"a transform needs more of a sample than its input: {describe(error)}") from error
 
     def __call__(self, data: Any, rows: Rows | None = None) -> Any:
         call = partial(self.transform, rows=rows) if self.takes_rows else self.transform

@@ -1,6 +1,7 @@
 """Samples as the rows of arrays on disk."""
 
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,11 @@ class Arrays(Dataset[tuple[Tensor, ...]]):
         lengths = [len(array) if array.ndim else None for array in self.arrays]
         if None in lengths or len(set(lengths)) != 1:
             raise InputError(f"the arrays must have one row per sample, but their lengths are {lengths}")
+
+    @staticmethod
+    def reader() -> Callable[[Path], Tensor]:
+        """A file that holds one sample's input."""
+        return lambda path: _for_training(next(iter(_read(path).values()))[None])[0]
 
     @property
     def targets(self) -> Any:
@@ -87,7 +93,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _for_training(rows: Any) -> Tensor:
     if isinstance(rows, np.ndarray):
-        rows = torch.from_numpy(np.ascontiguousarray(rows, dtype=rows.dtype.newbyteorder("=")))
+        rows = torch.from_numpy(np.require(rows, rows.dtype.newbyteorder("="), ["C", "W", "E"]))
     if rows.dtype == torch.uint8 and rows.ndim > 2:
         return rows / 255
     if rows.is_floating_point():

@@ -1,21 +1,16 @@
 """Images in one folder per class."""
 
-import os
-import unicodedata
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
-from pydantic import PositiveInt
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from segue.datasets.images import SUFFIXES, read_image
+from segue.datasets.images import CLUTTER, Size, as_pair, images_in, normal, read_bytes
 from segue.errors import InputError, suggest
-
-_CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 
 class ImageFolder(Dataset[tuple[Tensor, int]]):
@@ -30,7 +25,7 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
     def __init__(
         self,
         root: Path,
-        size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None,
+        size: Size | None = None,
         mode: Literal["RGB", "L"] = "RGB",
         cache: bool = False,
     ) -> None:
@@ -38,10 +33,9 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
         if not root.is_dir():
             beside = [each.name for each in root.parent.glob("*") if each.is_dir()]
             raise InputError(f"{root} is not a folder.{suggest(root.name, beside)}")
-        self.size, self.mode = (size, size) if isinstance(size, int) else size, mode
-        # macOS spells accents in decomposed form, and a class must keep its name and place on every system.
-        folders = sorted((_normal(each.name), each) for each in root.iterdir() if each.is_dir())
-        found = [(name, _images_in(folder)) for name, folder in folders if not name.startswith(_CLUTTER)]
+        self.size, self.mode = as_pair(size), mode
+        folders = sorted((normal(each.name), each) for each in root.iterdir() if each.is_dir())
+        found = [(name, images_in(folder)) for name, folder in folders if not name.startswith(CLUTTER)]
         self.files = [file for _, files in found for file in files]
         if not self.files:
             raise InputError(f"{root} has no images in class folders, as in {root / 'cat' / '1.jpg'}")
@@ -52,6 +46,10 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
             shape = (len(mode), *self.size) if self.size else self._decode(0).shape
             self._cache = torch.empty((len(self.files), *shape), dtype=torch.uint8).share_memory_()
             self._cached = torch.zeros(len(self.files), dtype=torch.bool).share_memory_()
+
+    @staticmethod
+    def reader(size: Size | None = None, mode: str = "RGB") -> Callable[[Any], Tensor]:
+        return lambda source: read_bytes(source, as_pair(size), mode) / 255
 
     def use_classes(self, classes: list[str]) -> None:
         numbers = {name: number for number, name in enumerate(classes)}
@@ -81,28 +79,4 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
         return self._cache.index_select(0, torch.from_numpy(indices))
 
     def _decode(self, index: int) -> Tensor:
-        image = read_image(self.files[index], self.mode)
-        if self.size and image.size != self.size[::-1]:
-            image = ImageOps.fit(image, (self.size[1], self.size[0]), Image.Resampling.BILINEAR)
-        return torch.from_numpy(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy())
-
-
-def _normal(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
-
-
-def _images_in(folder: Path) -> list[str]:
-    files, seen = [], set()
-    for parent, subfolders, names in os.walk(folder, followlinks=True):
-        real = os.path.realpath(parent)
-        if real in seen:  # A link back into the tree.
-            subfolders.clear()
-            continue
-        seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith(_CLUTTER))
-        files += [
-            os.path.join(parent, name)
-            for name in names
-            if not name.startswith(".") and os.path.splitext(name)[1].lower() in SUFFIXES
-        ]
-    return sorted(files, key=_normal)
+        return read_bytes(self.files[index], self.size, self.mode)

@@ -4,14 +4,16 @@ import gzip
 import math
 import struct
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from segue.datasets.images import read_bytes
 from segue.errors import InputError
 
 Split = Literal["train", "test"]
@@ -21,7 +23,11 @@ class _Images(TensorDataset):
     """Samples are (image from 0 to 1 with one channel, class number)."""
 
     classes = [str(digit) for digit in range(10)]
-    white = 255
+    white, side = 255, 28
+
+    @classmethod
+    def reader(cls) -> Callable[[Any], Tensor]:
+        return lambda source: read_bytes(source, (cls.side, cls.side), "L") / 255
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         return self.tensors[0][index] / self.white, self.tensors[1][index]
@@ -38,7 +44,7 @@ class _Images(TensorDataset):
 class Digits(_Images):
     """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels. Every fifth is a test sample."""
 
-    white = 16
+    white, side = 16, 8
 
     def __init__(self, split: Split = "train") -> None:
         from sklearn.datasets import load_digits

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
+from segue import pictures
 from segue.data.batches import Batch
 from segue.durations import Clock, Progress
 from segue.engine.meter import Meter
@@ -18,6 +21,18 @@ from segue.optim.optimizers import Optimizers
 from segue.randomness import reseed
 from segue.runtime.runtime import Runtime
 from segue.seeds import derive
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """The run that a stage belongs to."""
+
+    folder: Path = Path()
+    id: str = ""
+    """The same through restarts and moves, and new after `--redo`."""
+    steps_before: int = 0
+    """The steps of the earlier stages."""
+    config: dict[str, Any] = field(default_factory=dict)
 
 
 class Context:
@@ -38,6 +53,12 @@ class Context:
         self.split = "train"
         self.out = Path()
         """The stage's folder."""
+        self.run = RunInfo()
+        self.classes: list[str] | None = None
+        self.images: dict[str, Image.Image] = {}
+        """Logged in this step, and not yet written."""
+        self.extra_losses: list[Callable[[Any, Context], dict[str, Tensor]]] = []
+        """Each is called after the task's `loss` in training, and gives further terms."""
         self.batch = Batch([], 0, 0, 0)
         self.meter = Meter("train", strict=True)
         self.timer = Timer(runtime.device)
@@ -78,6 +99,15 @@ class Context:
         if isinstance(value, Tensor) and value.numel() != 1:
             raise InputError(f"ctx.log({name!r}, ...) takes one number, not a tensor of shape {tuple(value.shape)}")
         self.meter.add(self.step, name, value, count)
+
+    def log_image(self, name: str, image: Tensor | Image.Image) -> None:
+        """A PIL image, or a tensor of (height, width), with one or three channels before them, or a batch of those."""
+        if isinstance(image, Tensor):
+            if image.ndim not in (2, 3, 4) or (image.ndim > 2 and image.shape[-3] not in (1, 3)):
+                raise InputError(f"ctx.log_image({name!r}, ...) cannot draw a tensor of shape {tuple(image.shape)}")
+            drawn = pictures.to_images(list(image) if image.ndim == 4 else [image])
+            image = pictures.grid(drawn) if len(drawn) > 1 else drawn[0]
+        self.images[name if "/" in name else f"{self.split}/{name}"] = image
 
     @contextmanager
     def logging_as(self, split: str) -> Iterator[Meter]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from segue import dist, trees
 from segue.data.batches import MicroBatch
 from segue.data.streams import Stream
+from segue.data.transforms import describe_input
 from segue.engine import losses
 from segue.engine.context import Context
 from segue.engine.task import Scored, overrides
@@ -40,18 +41,25 @@ class WholeSplit:
 
 class Evaluator:
     def __init__(
-        self, name: str, stream: Stream, metrics: dict[str, Any], with_loss: bool, device: torch.device
+        self, name: str, stream: Stream, metrics: dict[str, Any], visualizers: dict[str, Any], with_loss: bool
     ) -> None:
-        self.name, self.stream, self.with_loss = name, stream, with_loss
-        self.metrics = {key: _adopt(key, metric, device) for key, metric in metrics.items()}
+        self.name, self.stream, self.visualizers, self.with_loss = name, stream, visualizers, with_loss
+        self.metrics = {key: _adopt(key, metric, stream.pipeline.device) for key, metric in metrics.items()}
+        self.input: dict[str, Any] | None = None
+        """What the model's input looks like in this split."""
         self.limit: int | None = None
         """At most this many batches."""
 
     def run(self, ctx: Context) -> dict[str, Any]:
         scores = self._feed(ctx, self.metrics, self.limit)
         for name, metric in self.metrics.items():
-            scores |= _flatten(f"{self.name}/{name}", metric.compute())
+            scores |= _flatten(f"{self.name}/{name}".rstrip("/"), metric.compute())
         return scores
+
+    def tables(self) -> dict[str, Any]:
+        """What the metrics have that is too large for the log, such as a confusion matrix."""
+        found = [metric.tables() for metric in self.metrics.values() if hasattr(metric, "tables")]
+        return {name: table for each in found for name, table in each.items()}
 
     def rehearse(self, ctx: Context) -> dict[str, bool | None]:
         """Score one batch with copies of the metrics. Returns the names of the scores, with their directions."""
@@ -60,27 +68,37 @@ class Evaluator:
             key: False if key.startswith(f"{self.name}/loss") else None for key in self._feed(ctx, metrics, 1)
         }
         for name, metric in metrics.items():
-            key = f"{self.name}/{name}"
+            key = f"{self.name}/{name}".rstrip("/")
             try:
                 with warnings.catch_warnings(action="ignore"):
                     keys = list(_flatten(key, metric.compute()))
             except (ValueError, RuntimeError, ArithmeticError, IndexError):
                 keys = [key, f"{key}/*"]  # One batch can be too little, as for a ranking.
-            found |= dict.fromkeys(keys, getattr(metric, "higher_is_better", None))
+            rising = getattr(metric, "higher_is_better", None)
+            found |= {each: rising.get(each[len(key) + 1 :]) if isinstance(rising, dict) else rising for each in keys}
         return found
 
     def _feed(self, ctx: Context, metrics: dict[str, Any], limit: int | None) -> dict[str, Any]:
         with ctx.logging_as(self.name) as meter, evaluating(ctx.task):
             for metric in metrics.values():
                 metric.reset()
-            for batch in itertools.islice(self.stream.one_pass(), limit):
+            for number, batch in enumerate(itertools.islice(self.stream.one_pass(), limit)):
                 for reason in batch.skipped:
                     warn(f"skipped {reason.splitlines()[0]}")
                     ctx.log("skipped", 1, count=0)
                 outputs = [(part.index, self._outputs(ctx, part, batch.seed), part.filler) for part in batch.parts]
+                if number == 0 and outputs and dist.rank() == 0:
+                    self._look_at(ctx, batch.parts[0].data, outputs[0][1])
                 if metrics:
                     self._update(ctx, metrics, [(index, output) for index, output, filler in outputs if not filler])
             return meter.take()
+
+    @torch.no_grad()
+    def _look_at(self, ctx: Context, batch: Any, outputs: Any) -> None:
+        self.input = describe_input(batch)
+        for name, visualizer in self.visualizers.items():
+            if (image := visualizer(batch, outputs, ctx)) is not None:
+                ctx.log_image(f"{self.name}/{name}", image)
 
     @torch.no_grad()
     def _outputs(self, ctx: Context, part: MicroBatch, seed: int) -> Any:

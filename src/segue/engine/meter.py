@@ -71,6 +71,12 @@ class Meter:
             sums[1] += count
             sums[2] += value * count * (weight or 0)
 
+    def absorb(self, state: dict[str, Any]) -> None:
+        """Add another meter's settled sums. Every process does so with the same ones."""
+        for part, own in (("sums", self._sums), ("losses", self._losses)):
+            for name, sums in state.get(part, {}).items():
+                own[name] = [old + new for old, new in zip(own.get(name, [0.0] * 3), sums, strict=True)]
+
     def means(self) -> dict[str, float]:
         """Of what has been settled."""
         found = {}

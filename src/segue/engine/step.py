@@ -104,6 +104,8 @@ class StandardStep:
         """The weighted sum of the terms, each scaled by this micro-batch's share of its count."""
         with ctx.runtime.precision.autocast(), ctx.meter.muted(part.filler or not record):
             terms = losses.terms_of(ctx.task.loss(part.data, ctx))
+            for extra in ctx.extra_losses:
+                terms = terms | losses.terms_of(extra(part.data, ctx))
         total, trains = None, False
         for term, value in terms.items():
             name = ctx.phase if ctx.phase and term == "loss" else term

@@ -26,6 +26,9 @@ class Task(nn.Module):
     What it keeps in `self.model` is what `model.safetensors` holds. Without that attribute, the whole task is.
     """
 
+    predictor = "outputs"
+    """The registered predictor that `segue predict` uses, unless the config names another."""
+
     def loss(self, batch: Any, ctx: "Context") -> Losses:
         """A mean over the micro-batch: one tensor, or named terms, which are weighted, added and each logged."""
         raise NotImplementedError(f"{type(self).__name__} has no loss(batch, ctx)")
@@ -43,6 +46,10 @@ class Task(nn.Module):
 
     def default_metrics(self) -> dict[str, Any]:
         """New metrics for an evaluation split, beside those that it configures."""
+        return {}
+
+    def default_visualizers(self) -> dict[str, Any]:
+        """Likewise for the functions that draw an evaluation's first batch."""
         return {}
 
     def predict(self, batch: Any) -> Any:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import nn
@@ -45,14 +46,19 @@ class Timer:
 
     def watch(self, task: nn.Module, undo: ExitStack) -> None:
         """Tell the networks' time from the rest of `loss`."""
+        inside = 0
+
+        def cross(change: int, *_: object) -> None:
+            nonlocal inside
+            if task.training and 0 in (inside, inside + change):
+                self.lap("loss" if change > 0 else "forward")
+            inside += change
+
+        # A task may call a network's parts without calling the network.
         for child in task.children() if self.on else ():
-            if any(True for _ in child.parameters()):
-                undo.enter_context(
-                    child.register_forward_pre_hook(lambda *_: self.lap("loss") if task.training else None)
-                )
-                undo.enter_context(
-                    child.register_forward_hook(lambda *_: self.lap("forward") if task.training else None)
-                )
+            for module in (child, *child.children()) if any(True for _ in child.parameters()) else ():
+                undo.enter_context(module.register_forward_pre_hook(partial(cross, 1)))
+                undo.enter_context(module.register_forward_hook(partial(cross, -1), always_call=True))
 
     def take(self, steps: int) -> dict[str, float]:
         """Milliseconds per step since the last call."""

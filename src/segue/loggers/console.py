@@ -46,7 +46,9 @@ class Console:
         if self._bar and "lr" in line:
             return
         numbers = {
-            key: value for key, value in line.items() if isinstance(value, float) and not key.startswith("time/")
+            key: value
+            for key, value in line.items()
+            if isinstance(value, float) and not key.startswith("time/") and "/clients/" not in key
         }
         terms = [key for key in numbers if "/loss/" in key]
         # A lone term would repeat the total.

@@ -5,6 +5,21 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 from torch import Tensor
 
+_MOST_CLASSES = 200
+"""Beyond this, nobody can read a confusion matrix."""
+
+
+class Confusion:
+    """Counts by true class (rows) and predicted class (columns). A target that is no class is left out."""
+
+    def __init__(self) -> None:
+        self.counts: Any = None
+
+    def add(self, guesses: Tensor, target: Tensor, classes: int) -> None:
+        cells = (target * classes + guesses).where((target >= 0) & (target < classes), classes**2).flatten().long()
+        counts = cells.bincount(minlength=classes**2 + 1)[:-1].view(classes, classes)
+        self.counts = counts if self.counts is None else self.counts + counts
+
 
 class Accuracy:
     higher_is_better = True
@@ -16,6 +31,7 @@ class Accuracy:
     def reset(self) -> None:
         self.right: Any = 0
         self.seen: Any = 0
+        self.confusion = Confusion()
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         """`preds` are scores with the classes second, one logit per sample, or class numbers."""
@@ -33,6 +49,11 @@ class Accuracy:
         counted = target != (-100 if self.ignore_index is None else self.ignore_index)
         self.right += ((guesses == target.unsqueeze(1)).any(1) & counted).sum()
         self.seen += counted.sum()
+        if preds.ndim > target.ndim and 1 < preds.shape[1] <= _MOST_CLASSES and self.top_k == 1:
+            self.confusion.add(guesses[:, 0], target.where(counted, -1), preds.shape[1])
+
+    def tables(self) -> dict[str, Any]:
+        return {} if self.confusion.counts is None else {"confusion": self.confusion.counts.tolist()}
 
     def compute(self) -> float:
         return int(self.right) / int(self.seen) if self.seen else float("nan")

@@ -17,23 +17,26 @@ from segue.config.nodes import KeyPath, dotted
 from segue.config.settings import EvalSplit
 from segue.config.spec import Given, Spec, walk
 from segue.data.batches import Batch, Cut
+from segue.data.iterable import IterableStream
 from segue.data.streams import Stream, make_stream, side_by_side
 from segue.durations import Clock
 from segue.engine.best import BestScore
 from segue.engine.context import Context
-from segue.engine.evaluation import Evaluator
 from segue.engine.hooks import Hooks, check_hook
 from segue.engine.losses import check_weights
 from segue.engine.step import StandardStep
 from segue.engine.task import Task, overrides
 from segue.engine.timer import Timer
 from segue.errors import InputError, SegueError, describe
+from segue.lifelong.base import AcrossStages, Lifelong, with_replay
+from segue.loggers.console import Console
 from segue.notices import say, warn
 from segue.optim import freezing
 from segue.optim.averaging import WeightAverage
 from segue.optim.optimizers import Optimizers
 from segue.randomness import reseed
 from segue.run import identity, weights
+from segue.run.evaluators import make_evaluator
 from segue.run.survey import TRAIN, Survey, splits_of, stream_seed
 from segue.runtime.runtime import Runtime
 
@@ -61,43 +64,95 @@ class Training:
         self.builder = Builder(
             settings.seed, reseed, (lambda live: isinstance(live, nn.Module)) if start.rehearsal else None
         )
-        runtime = Runtime(stage, self.builder, start.device, start.precision)
+        runtime = self._runtime(start)
         self.streams = self._training_streams(runtime)
         clock = self._clock()
 
         task = self._task()
         carried = self._first_weights(task, start)
         self._freeze(task)
+        self._extend(task)
         runtime.prepare(task, undo)
         freezing.start_training(task)
 
         self.ctx = ctx = Context(stage.name, settings.seed, clock, task, Optimizers(task, stage, self.builder), runtime)
         ctx.timer = Timer(start.device, settings.log.timing)
         ctx.timer.watch(task, undo)
+        ctx.classes = survey.facts["classes"]
         ctx.loss_weights = self.builder.build(getattr(settings.task, "extras", {}).get("loss_weights", {}))
-        self.step = self.builder.build(settings.loop) or StandardStep()
+        self.lifelong = self._prepared(self._lifelong())
         self.average = self._average(task, clock)
         self.scores_average = self.average is not None and settings.evaluate.weights != "live"
         if start.source and start.load_weights:
             self._carry_beside_weights(start.source, carried)
+        self.step = self._step()
 
         self.schedules = {path: self._built(value) for path, value in walk(settings) if self._is_schedule(path, value)}
-        self.hooks = self._hooks()
+        self.listeners = self._listeners()
         self.best = BestScore(best.metric, best.mode) if (best := settings.evaluate.best) else None
+        self.split_settings = self._split_settings()
         self.evaluators = {
-            name: self._evaluator(name, split) for name, split in settings.data.splits.items() if split.when != "manual"
+            name: self._evaluator(name, split) for name, split in self.split_settings.items() if split.when != "manual"
         }
+        self.hooks = Hooks({dotted(path): each for path, each in self.listeners.items()} | self._engine_hooks())
+        self.loggers = self._loggers()
         self._check()
+        ctx.images.clear()
 
     def batches(self) -> Iterator[Batch]:
         span = self.ctx.step, self.ctx.length
-        return side_by_side(self.streams, *span) if len(self.streams) > 1 else self.streams["train"].batches(*span)
+        if len(self.streams) > 1:
+            return side_by_side(self.streams, *span)
+        stream = self.streams["train"]
+        return (
+            with_replay(stream.batches(*span), self.lifelong, stream.pipeline)
+            if self.lifelong
+            else stream.batches(*span)
+        )
+
+    def totals(self) -> dict[str, Any]:
+        """Counts for the stage's result."""
+        return {}
 
     def check_loss_weights(self) -> None:
         """Call after the first step, which shows what terms there are."""
-        if isinstance(self.step, StandardStep):
+        if step := self._standard_step():
             with self.stage.at("task", "loss_weights"):
-                check_weights(self.ctx, set().union(*dist.all_gather(self.step.terms)))
+                check_weights(self.ctx, set().union(*dist.all_gather(step.terms)))
+
+    def _standard_step(self) -> StandardStep | None:
+        return self.step if isinstance(self.step, StandardStep) else None
+
+    def _runtime(self, start: Start) -> Runtime:
+        return Runtime(self.stage, self.builder, start.device, start.precision)
+
+    def _extend(self, task: Task) -> None:
+        """The last moment to add parameters."""
+
+    def _step(self) -> Any:
+        return self.builder.build(self.stage.settings.loop) or StandardStep()
+
+    def _split_settings(self) -> dict[str, EvalSplit]:
+        return self.stage.settings.data.splits
+
+    def _lifelong(self) -> Any:
+        return self.builder.build(self.stage.settings.lifelong)
+
+    def _prepared(self, lifelong: Any) -> Lifelong | None:
+        if lifelong is not None:
+            with self.stage.at("lifelong"):
+                if not isinstance(lifelong, Lifelong):
+                    raise InputError(f"a {type(lifelong).__name__} is no segue.Lifelong")
+                if self.ctx.runtime.strategy.lockstep or isinstance(self.streams.get("train"), IterableStream):
+                    raise InputError("needs the whole model on each process, and a dataset with indices")
+                lifelong.prepare(self.ctx.task)
+            self._undo.callback(lifelong.close)
+            self.ctx.extra_losses.append(lifelong.loss)
+        return lifelong
+
+    def _engine_hooks(self) -> dict[str, Any]:
+        stream: Any = self.streams["train"]
+        return {"lifelong": AcrossStages(self.lifelong, stream)} if self.lifelong else {}
 
     def _stream(self, path: KeyPath, cut: Cut, device: torch.device, drop_last: bool) -> Stream:
         seed = stream_seed(self.stage, path)
@@ -156,7 +211,8 @@ class Training:
         carried = set()
         if start.source:
             with self.stage.at("start_from"):
-                carried = weights.carry(task, start.source, identity.essence(self.stage.settings)["task"])
+                spec, classes = identity.essence(self.stage.settings)["task"], self.survey.facts["classes"]
+                carried = weights.carry(task, start.source, spec, classes, bool(self.stage.settings.lifelong))
         return carried - weights.initialize(task, self.stage, self.builder)
 
     def _freeze(self, task: Task) -> None:
@@ -173,12 +229,14 @@ class Training:
 
     def _carry_beside_weights(self, source: Checkpoint, carried: set[str]) -> None:
         keep = self.stage.settings.keep_optimizer
-        names = ["average"] * bool(self.average) + ["optimizers"] * keep
+        names = ["average"] * bool(self.average) + ["optimizers"] * keep + ["lifelong"] * bool(self.lifelong)
         state = read(source, names, self.ctx.runtime.place, verified=True) if names else {}
         if self.average:
             self.average.load_state_dict(
                 {key: value for key, value in state.get("average", {}).items() if key in carried}
             )
+        if self.lifelong and "lifelong" in state:
+            self.lifelong.load_state_dict(state["lifelong"])
         if keep:
             for saved in state["optimizers"].values():
                 saved["shapes"] = {key: shape if key in carried else None for key, shape in saved["shapes"].items()}
@@ -193,7 +251,7 @@ class Training:
     def _built(self, value: Spec | Given) -> Any:
         return self.builder.built[value.path] if isinstance(value, Spec) else value.value
 
-    def _hooks(self) -> Hooks:
+    def _listeners(self) -> dict[Any, Any]:
         """A schedule that follows a metric listens as a hook does."""
         named = {("hooks", name): hook for name, hook in self.builder.build(self.stage.settings.hooks).items()}
         for path, hook in named.items():
@@ -201,20 +259,26 @@ class Training:
                 check_hook(hook)
             if hasattr(hook, "close"):
                 self._undo.callback(hook.close)
-        self.listeners = {path: each for path, each in self.schedules.items() if hasattr(each, "on_evaluation")} | named
-        return Hooks({dotted(path): listener for path, listener in self.listeners.items()})
+        return {path: each for path, each in self.schedules.items() if hasattr(each, "on_evaluation")} | named
 
-    def _evaluator(self, name: str, split: EvalSplit) -> Evaluator:
-        train, runtime, task = self.stage.settings.data.train, self.ctx.runtime, self.ctx.task
-        micro_batch_size = split.micro_batch_size or (None if split.batch_size else train.micro_batch_size)
-        cut = Cut(split.batch_size or train.batch_size, micro_batch_size, dist.rank(), dist.size(), runtime.lockstep)
-        stream = self._stream(("data", name), cut, runtime.device, False)
-        metrics = task.default_metrics() | self.builder.build(split.metrics)
-        metrics = {key: metric for key, metric in metrics.items() if metric is not None}
+    def _follows_loss(self, split: str) -> bool:
         watched = [str(getattr(each, "metric", "")) for each in (self.best, *self.listeners.values())]
-        needed = not metrics or any(metric.startswith(f"{name}/loss") for metric in watched)
-        with self.stage.at("data", name, "metrics"):
-            return Evaluator(name, stream, metrics, needed if split.loss is None else split.loss, runtime.device)
+        return any(metric.startswith(f"{split}/loss") for metric in watched)
+
+    def _evaluator(self, name: str, split: EvalSplit) -> Any:
+        path, with_loss = ("data", name), self._follows_loss(name)
+        evaluator = make_evaluator(
+            self.stage, path, split, self.survey.datasets[path], self.ctx, self.builder, with_loss
+        )
+        self._undo.callback(evaluator.stream.close)
+        return evaluator
+
+    def _loggers(self) -> dict[str, Any]:
+        named = {"console": Console()} | self.builder.build(self.stage.settings.loggers)
+        for name, logger in named.items():
+            if logger is not None and not hasattr(logger, "log"):
+                raise self.stage.error(("loggers", name), f"a {type(logger).__name__} has no log(line)")
+        return {name: logger for name, logger in named.items() if logger is not None}
 
     def _check(self) -> None:
         """Find now what would otherwise fail at the first evaluation, or later."""

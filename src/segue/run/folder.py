@@ -12,13 +12,15 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from segue.checkpoint.manifest import Checkpoint, steps_in
+from segue.checkpoint.manifest import STATE, Checkpoint, steps_in
+from segue.config.nodes import Problems
 from segue.errors import InputError, suggest
-from segue.files import PARTIAL, read_json, replacing, sync
+from segue.files import PARTIAL, read_json, replacing, sync, unused
 
 FORMAT = 1
 RUN, CONFIG, RESULT, RECORD, MODEL = "run.json", "config.yaml", "result.json", "stage.json", "model.safetensors"
 METRICS, TIMINGS = "metrics.jsonl", "timings.jsonl"
+IMAGES, TABLES = "images", "tables.json"
 _LOCK = ".lock"
 
 
@@ -39,6 +41,14 @@ class RunFolder:
                 f"{self.path} has format {info['format']}, and this Segue reads up to {FORMAT}; upgrade Segue"
             )
         return info
+
+    def config(self) -> dict[str, Any]:
+        """As `config.yaml` has it, unchecked. Reading it imports nothing."""
+        if not (self.path / CONFIG).exists():
+            return {}
+        from segue.config.reading import read_file
+
+        return read_file(self.path / CONFIG, Problems()).plain()
 
     def record(self, stage: str) -> dict[str, Any]:
         return read_json(self.stage(stage) / RECORD)
@@ -69,7 +79,7 @@ class RunFolder:
 
     def set_aside(self, stages: list[str]) -> Path:
         """Move stages out of the run, with a copy of everything that describes them."""
-        place = _unused(self.path / "superseded" / time.strftime("%Y%m%d-%H%M%S"))
+        place = unused(self.path / "superseded" / time.strftime("%Y%m%d-%H%M%S"))
         (place / "stages").mkdir(parents=True)
         for name in (RUN, CONFIG, METRICS, TIMINGS):
             if (self.path / name).exists():
@@ -167,11 +177,10 @@ def find_checkpoint(folder: RunFolder, parts: list[str]) -> Checkpoint:
         raise InputError(f"{folder.path} has no started stage {stage!r}.{suggest(stage, started)}")
     steps = steps_in(folder.stage(stage))
     if which == "best":
-        step = (folder.result(stage).get("best") or {}).get("step")
+        latest = read_json(Checkpoint(folder.stage(stage), max(steps, default=0)).path_of(STATE)).get("state", {})
+        step = (folder.result(stage).get("best") or latest.get("best") or {}).get("step")
         if step is None:
-            raise InputError(
-                f"{stage} in {folder.path} has no best checkpoint: it is unfinished, or has no evaluate.best"
-            )
+            raise InputError(f"{stage} in {folder.path} has no best checkpoint; `evaluate.best` keeps one")
     else:
         step = max(steps, default=None) if which == "final" else next((s for s in steps if str(s) == which), None)
     if step not in steps:
@@ -182,14 +191,7 @@ def find_checkpoint(folder: RunFolder, parts: list[str]) -> Checkpoint:
 
 
 def dated(path: Path) -> Path:
-    return _unused(path.with_name(f"{path.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
-
-
-def _unused(path: Path) -> Path:
-    candidate, number = path, 1
-    while candidate.exists():
-        candidate = path.with_name(f"{path.name}-{(number := number + 1)}")
-    return candidate
+    return unused(path.with_name(f"{path.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
 
 
 def _backwards(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:

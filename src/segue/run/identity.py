@@ -38,6 +38,8 @@ def essence(settings: Settings) -> dict[str, Any]:
     for key in ("hooks", "param_groups", "optimizers", "phases", "init"):
         if len(found.get(key, ())) > 1:
             found[f"order of {key}"] = ", ".join(found[key])
+    if len(clients := found.get("federation", {}).get("clients", ())) > 1:
+        found["order of clients"] = ", ".join(clients)
     return json.loads(json.dumps(found, default=repr))
 
 
@@ -50,7 +52,9 @@ def circumstances(settings: Settings) -> str:
     """A digest of what is no part of the identity, but still changes a stage's scores, its log or its last bits."""
     runtime, micro_batch_size = settings.runtime, settings.data.train.micro_batch_size
     switches = [runtime.device, runtime.compile, runtime.channels_last, runtime.deterministic, render(runtime.strategy)]
-    return digest(_observation(settings), str(settings.log.every), micro_batch_size, switches)
+    return digest(
+        _observation(settings), render(settings.federation), str(settings.log.every), micro_batch_size, switches
+    )
 
 
 def has_method(component: Any, name: str) -> bool:

@@ -5,13 +5,14 @@ import math
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from segue import dist, trees
 from segue.engine.context import Context
 from segue.errors import SegueError, describe
-from segue.files import sync
+from segue.files import replacing, sync
 from segue.notices import warn
-from segue.run.folder import METRICS, TIMINGS
+from segue.run.folder import IMAGES, METRICS, TIMINGS
 
 
 def for_json(value: Any) -> Any:
@@ -42,6 +43,20 @@ class Journal:
     def tick(self, ctx: Context) -> None:
         self._tell("tick", ctx)
 
+    def write_images(self, ctx: Context) -> None:
+        images, ctx.images = ctx.images, {}
+        for name, image in images.items() if self._files else ():
+            # A name is any text, and must not lead out of the folder.
+            path = ctx.out / IMAGES / quote(name, safe=" ").replace(".", "%2E")[:240] / f"step-{ctx.step}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as partial:
+                image.convert("RGB").save(partial, "PNG", compress_level=3)
+            self._tell("log_image", name, image, ctx.step)
+
+    def flush(self) -> None:
+        """Before a save, since a resume from it will not send the earlier lines again."""
+        self._tell("flush")
+
     def sync(self) -> None:
         """A checkpoint must never be on the disk before the lines that lead up to it."""
         sync(self._folder / METRICS)
@@ -67,5 +82,7 @@ class Journal:
                     getattr(logger, method)(*arguments)
             except Exception as error:
                 del self._loggers[name]
+                with suppress(Exception):
+                    logger.close()
                 with suppress(OSError):
                     warn(f"the logger {name} failed, and gets nothing more: {describe(error)}")

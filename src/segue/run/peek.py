@@ -1,16 +1,14 @@
 """The very batch of a step."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 from torch.utils.data import Subset
 
-from segue import trees
+from segue import pictures, trees
 from segue.config.building import Builder
 from segue.config.loading import Config
 from segue.data.batches import Cut
@@ -18,6 +16,7 @@ from segue.data.indexed import IndexedStream
 from segue.data.streams import make_stream
 from segue.durations import Clock
 from segue.errors import InputError, suggest
+from segue.files import unused
 from segue.randomness import reseed
 from segue.run.survey import TRAIN, build_datasets, infer_arguments, stream_seed
 
@@ -30,6 +29,8 @@ def peek(config: Config, stage_name: str | None, step: int) -> tuple[dict[str, A
     if stage_name and stage_name not in names:
         raise InputError(f"the config has no stage {stage_name!r}.{suggest(stage_name, names)}")
     stage = config.stages[names.index(stage_name) if stage_name else 0]
+    if stage.settings.federation:
+        raise InputError(f"a step of {stage.name} is a round of many batches; add federation=null to see one")
     survey, split = build_datasets(stage), stage.settings.data.train
     infer_arguments(stage, survey)
     dataset, cut = survey.datasets[TRAIN], Cut(split.batch_size, split.micro_batch_size)
@@ -54,30 +55,12 @@ def peek(config: Config, stage_name: str | None, step: int) -> tuple[dict[str, A
     description = {"stage": stage.name, "step": step, "epoch": batch.epoch, "indices": indices}
     images = [next((each for each in trees.tensors(part.data) if each.ndim == 4), None) for part in batch.parts]
     shown = [image for part in images if part is not None and part.shape[1] in (1, 3) for image in part]
-    return description, picture_of(shown[:MAX_PICTURES]) if shown else None
-
-
-def picture_of(images: list[Tensor]) -> Image.Image:
-    """A grid. Normalised images are brought back to the range of the screen, all by the same amount."""
-    low = min(0.0, *(float(image.min()) for image in images))
-    high = max(1.0, *(float(image.max()) for image in images))
-    height, width = (max(image.shape[axis] for image in images) + 2 for axis in (1, 2))
-    columns = math.ceil(math.sqrt(len(images)))
-    grid = Image.new("RGB", (columns * width, math.ceil(len(images) / columns) * height), "grey")
-    for index, image in enumerate(images):
-        pixels = ((image.float() - low) / (high - low) * 255).round().byte().expand(3, -1, -1).permute(1, 2, 0)
-        grid.paste(
-            Image.fromarray(pixels.contiguous().numpy()), (index % columns * width + 1, index // columns * height + 1)
-        )
-    zoom = max(800 // grid.width, 1)
-    return grid.resize((grid.width * zoom, grid.height * zoom), Image.Resampling.NEAREST)
+    return description, pictures.grid(pictures.to_images(shown[:MAX_PICTURES])) if shown else None
 
 
 def save_picture(picture: Image.Image, wanted: Path | None, stem: str) -> Path:
     """A name that the user did not choose never replaces a file."""
-    path, number = wanted or Path(f"{stem}.png"), 1
-    while not wanted and path.exists():
-        path = Path(f"{stem}-{(number := number + 1)}.png")
+    path = wanted or unused(Path(f"{stem}.png"))
     try:
         picture.save(path)
     except (OSError, ValueError) as error:

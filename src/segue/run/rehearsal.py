@@ -5,9 +5,11 @@ import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from segue.config.nodes import dotted
 from segue.config.spec import Spec, walk
+from segue.data.batches import Cut
 from segue.data.datasets import length_of
 from segue.durations import Progress
 from segue.engine.hooks import Hooks
@@ -15,6 +17,7 @@ from segue.engine.loop import steps
 from segue.errors import ConfigError, describe
 from segue.notices import warn
 from segue.run.assembly import Start, Training
+from segue.run.federating import assemble
 from segue.run.plan import Planned
 from segue.run.state import State
 from segue.runtime.device import configured, pick_device, pick_precision
@@ -58,7 +61,7 @@ def rehearse(planned: Planned) -> Outline:
     with ExitStack() as undo:
         undo.enter_context(configured(runtime, device, runtime.threads or default_threads()))
         start = Start(device, pick_precision(runtime.precision, device), rehearsal=True)
-        training = Training(stage, planned.take_survey(), start, undo)
+        training = assemble(stage, planned.take_survey(), start, undo)
         ctx = training.ctx
         ctx.out = Path(undo.enter_context(tempfile.TemporaryDirectory()))
         ctx.meter.strict = not planned.position  # A later stage's weights are not here yet.
@@ -76,7 +79,8 @@ def rehearse(planned: Planned) -> Outline:
 
 
 def _warn_of_split_comparisons(training: Training) -> None:
-    cut = training.streams["train"].cut
+    train = training.stage.settings.data.train
+    cut = training.streams["train"].cut if training.streams else Cut(train.batch_size, train.micro_batch_size)
     for path, spec in walk(training.stage.settings.task, ("task",)) if cut.width < cut.batch_size else ():
         if isinstance(spec, Spec) and getattr(
             spec.factory, "compares_samples", bool(_COMPARES_SAMPLES.search(spec.name or ""))
@@ -90,10 +94,18 @@ def _outline(planned: Planned, training: Training) -> Outline:
     for point in range(points):
         ctx.optimization.schedule(Progress(point * (ctx.length - 1) // max(points - 1, 1), ctx.clock))
         rates.append(ctx.optimization.lr or 0.0)
-    parameters = list(ctx.task.parameters())
+    parameters, samples = list(ctx.task.parameters()), dict[str, Any]()
+    for path, dataset in training.survey.datasets.items():
+        size, is_clients = length_of(dataset), path[0] == "federation"
+        if not is_clients:
+            samples[str(path[-1])] = size
+        elif size is not None:
+            samples[f"clients' {path[-1]}"] = samples.get(f"clients' {path[-1]}", 0) + size
+    if "clients' train" in samples:
+        del samples["train"]  # It stands in for the first client's.
     return Outline(
         planned.name,
-        {str(path[-1]): length_of(dataset) for path, dataset in training.survey.datasets.items()},
+        samples,
         planned.stage.settings.data.train.batch_size,
         ctx.length,
         ctx.clock.steps_per_epoch,

@@ -1,6 +1,7 @@
 """A whole run: plan, rehearse what comes later, then train each stage that is not finished."""
 
 import os
+import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -11,16 +12,19 @@ from segue import dist
 from segue.checkpoint.manifest import Checkpoint, steps_in
 from segue.checkpoint.reading import newest_whole
 from segue.config.loading import Config, to_yaml
+from segue.engine.context import RunInfo
 from segue.errors import InputError, SegueError, Stopped, suggest
 from segue.files import write_json, write_text
 from segue.notices import say, warn
 from segue.randomness import preserved
 from segue.run import identity, provenance
 from segue.run.assembly import Start, Training
+from segue.run.federating import assemble
 from segue.run.folder import CONFIG, FORMAT, MODEL, RECORD, RESULT, RUN, RunFolder, dated
 from segue.run.plan import Planned, make_plan
 from segue.run.rehearsal import rehearse_all
 from segue.run.stage import StageRun
+from segue.run.status import forgetting
 from segue.runtime.device import configured, pick_device, pick_precision
 from segue.runtime.processes import default_threads, joined, pin_to_cores
 from segue.runtime.stops import Stops, handling_signals
@@ -145,11 +149,13 @@ class _Run:
             return
         with ExitStack() as undo:
             undo.enter_context(configured(runtime, device, record["threads"]))
-            training = Training(stage, planned.take_survey(), start, undo)
+            training = assemble(stage, planned.take_survey(), start, undo)
             if self.options.instrument:
                 self.options.instrument(training)
             stage_run = StageRun(training, folder, record["identity"], self.stops, undo)
             self._announce()
+            before = sum(folder.result(name)["step"] for name in self.names[: planned.position])
+            training.ctx.run = RunInfo(folder.path, folder.info()["id"], before, self.config.resolved())
             stage_run.begin(checkpoint)
             self._begin(planned, training, record)
             stage_run.run()
@@ -211,6 +217,8 @@ class _Run:
                 warn(f"the {' and '.join(differing)} have changed since the last start, so the bits may too")
             if self.superseded:
                 say(f"Moved the old results of {', '.join(self.superseded)} to {folder.set_aside(self.superseded)}.")
+            if self.superseded or "id" not in info:
+                info["id"] = uuid.uuid4().hex
             info["starts"].append({"time": provenance.now(), "directory": str(Path.cwd()), **environment})
             write_json(folder.path / RUN, info | {"stages": self.names})
         self.announced = True
@@ -224,7 +232,11 @@ class _Run:
             say("\n  ".join([f"Accepted at step {ctx.step} of {ctx.stage}:", *planned.changes]))
             if ctx.lr is not None and ctx.optimization.lr not in (None, ctx.lr):
                 say(f"The rate jumps from {ctx.lr:.3g} to {ctx.optimization.lr:.3g}.")
-        record |= {"length": ctx.length, "weights": "average" if training.scores_average else "live"}
+        record |= {
+            "length": ctx.length,
+            "steps_per_epoch": ctx.clock.steps_per_epoch,
+            "weights": "average" if training.scores_average else "live",
+        }
         if dist.rank() == 0:
             info = folder.info()
             info["starts"][-1].setdefault("stages", []).append(
@@ -255,6 +267,7 @@ class _Run:
         stages = {each.name: self.folder.result(each.name) for each in plan}
         status = "finished" if len(plan) == len(self.names) else "unfinished"
         result = stages[plan[-1].name] | {"status": status, "stages": stages}
+        result |= {"forgetting": found} if (found := forgetting(stages)) else {}
         if dist.rank() == 0:
             write_text(self.folder.path / CONFIG, to_yaml(self.config.resolved(anywhere=True)))
             self.folder.publish_weights(plan[-1].name)

@@ -1,5 +1,6 @@
 """Driving one stage. After each step, in this order: log, evaluate, save."""
 
+import json
 import resource
 import sys
 import time
@@ -12,17 +13,17 @@ from segue import dist
 from segue.checkpoint.manifest import Checkpoint
 from segue.checkpoint.reading import newest_whole, read
 from segue.checkpoint.writing import Writer, clear_beyond
+from segue.data.transforms import describe_input
 from segue.durations import Duration
 from segue.engine.loop import steps
 from segue.engine.meter import NonFinite
 from segue.engine.task import model_of
 from segue.errors import InputError, SegueError, Stopped
-from segue.files import write_json
-from segue.loggers.console import Console
+from segue.files import read_json, write_json, write_text
 from segue.notices import say, warn
 from segue.optim.freezing import frozen_keys
 from segue.run.assembly import Training
-from segue.run.folder import MODEL, RESULT, RunFolder
+from segue.run.folder import MODEL, RESULT, TABLES, RunFolder
 from segue.run.journal import Journal, for_json
 from segue.run.state import State
 from segue.run.weights import write_weights
@@ -36,6 +37,7 @@ class _Books:
         self.identity, self.closed, self.logged_at = identity, False, 0
         self.evaluated_at: dict[str, int] = {}
         self.scores: dict[str, Any] = {}
+        self.input: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return dict(vars(self))
@@ -50,14 +52,8 @@ class StageRun:
         self.ctx, self.settings = training.ctx, training.stage.settings
         self.ctx.out = folder.stage(self.ctx.stage)
         self.books = _Books(identity)
+        self.books.input = next((each.input for each in training.evaluators.values()), None)
         self.state = State(training, books=self.books)
-        self.loggers = training.builder.build(self.settings.loggers)
-        self.loggers = {
-            name: each for name, each in ({"console": Console()} | self.loggers).items() if each is not None
-        }
-        for name, logger in self.loggers.items():
-            if not hasattr(logger, "log"):
-                raise training.stage.error(("loggers", name), f"a {type(logger).__name__} has no log(line)")
         checkpoint = self.settings.checkpoint
         self.log_every, self.evaluate_every = (
             self._steps(self.settings.log.every),
@@ -77,7 +73,7 @@ class StageRun:
     def run(self) -> None:
         ctx, runtime = self.ctx, self.settings.runtime
         self._forget_later_work()
-        self.journal = Journal(self.folder.path, self.loggers, ctx, self._undo)
+        self.journal = Journal(self.folder.path, self.training.loggers, ctx, self._undo)
         self.writer = Writer(ctx.out, frozen_keys(ctx.task))
         self._undo.callback(self.writer.close)
         self.watchdog = Watchdog(runtime.watchdog)
@@ -106,6 +102,7 @@ class StageRun:
             if ctx.logs_this_step:
                 self._log()
             self.journal.tick(ctx)
+            self.journal.write_images(ctx)
             timer.lap("logging")
             if self.evaluate_every and ctx.step % self.evaluate_every == 0 and ctx.step < ctx.length:
                 self._evaluate(("interval",))
@@ -130,6 +127,8 @@ class StageRun:
         for reason in ctx.batch.skipped:
             warn(f"skipped {reason.splitlines()[0]}")
             ctx.log("skipped", 1, count=0)
+        if self.books.input is None and ctx.batch.parts:
+            self.books.input = describe_input(ctx.batch.parts[0].data) or {}
         if ctx.step == 1 and not ctx.skipped_steps:
             self.training.check_loss_weights()
         if self.settings.runtime.rollbacks:
@@ -160,7 +159,7 @@ class StageRun:
         due = [
             name
             for name in training.evaluators
-            if self.settings.data.splits[name].when in occasions and self.books.evaluated_at.get(name) != ctx.step
+            if training.split_settings[name].when in occasions and self.books.evaluated_at.get(name) != ctx.step
         ]
         if not due:
             return
@@ -175,10 +174,17 @@ class StageRun:
         for name, line in lines.items():
             self.journal.write({"stage": ctx.stage, "step": ctx.step, **line})
             self.books.evaluated_at[name], self.books.scores[name] = ctx.step, line
+        self.journal.write_images(ctx)
+        self._write_tables(due)
         if training.best and training.best.update(ctx.step, scores):
             ctx.save()
         self._window = self._window[0] + time.perf_counter() - started, self._window[1]
         ctx.timer.lap("evaluation")
+
+    def _write_tables(self, splits: list[str]) -> None:
+        tables = {name: found for name in splits if (found := self.training.evaluators[name].tables())}
+        if tables and dist.rank() == 0:
+            write_text(self.ctx.out / TABLES, json.dumps(read_json(self.ctx.out / TABLES) | tables))
 
     def _save(self) -> None:
         ctx, keep, every = self.ctx, self.settings.checkpoint.keep, self.keep_every
@@ -188,6 +194,7 @@ class StageRun:
         def survivors(found: list[int]) -> set[int]:
             return {*found[-keep:], *(step for step in found if step == best or (every and step and step % every == 0))}
 
+        self.journal.flush()
         self.writer.save(ctx.step, self.state.state_dict(), survivors, self.journal.sync)
         ctx.saving, self._saved_at = False, time.monotonic()
         ctx.timer.lap("saving")
@@ -198,6 +205,7 @@ class StageRun:
         self._evaluate(("interval", "end"))
         self.training.hooks.fire("on_stage_end", self.ctx)
         self.ctx.runtime.strategy.finish_step()
+        self.journal.write_images(self.ctx)
         self.books.closed = True
         self._save()
 
@@ -213,6 +221,8 @@ class StageRun:
             "higher_is_better": {key: value for key, value in ctx.directions.items() if value is not None},
             "weights": "average" if self.training.scores_average else "live",
             "best": None,
+            "totals": self.training.totals(),
+            "input": self.books.input,
             "stopped_early": ctx.step < ctx.length,
             "skipped_steps": ctx.skipped_steps,
         }

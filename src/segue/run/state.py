@@ -26,6 +26,7 @@ class State:
             "meter": ctx.meter,
             "best": training.best,
             "loop": training.step,
+            "lifelong": training.lifelong if training.streams else None,  # In a federation, each client has its own.
             **{dotted(path): part for path, part in (training.schedules | training.listeners).items()},
             **{f"gradient_transforms.{i}": each for i, each in enumerate(ctx.optimization.gradient_transforms)},
             **further,
@@ -37,6 +38,7 @@ class State:
             for key in ("transforms", "batch_transforms"):
                 parts |= {f"{name}.{key}.{i}": each.transform for i, each in enumerate(getattr(stream.pipeline, key))}
         for split, evaluator in training.evaluators.items():
+            parts[f"data.{split}"] = evaluator
             parts |= {f"data.{split}.metrics.{name}": metric for name, metric in evaluator.metrics.items()}
         self.parts = {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
 

@@ -42,3 +42,14 @@ def _stage(folder: RunFolder, name: str, run_state: str) -> dict[str, Any]:
         "metrics": result.get("metrics", metrics),
         "best": result.get("best"),
     }
+
+
+def forgetting(results: dict[str, dict[str, Any]]) -> dict[str, float]:
+    """By metric, the mean of best minus final score over the earlier stages that have a split of their own name."""
+    names, losses = list(results), dict[str, list[float]]()
+    for key, final in results[names[-1]]["metrics"].items():
+        split, _, metric = key.partition("/")
+        if split in names[:-1] and isinstance(final, float) and results[names[-1]]["higher_is_better"].get(key):
+            since = [results[name]["metrics"].get(key) for name in names[names.index(split) :]]
+            losses.setdefault(metric, []).append(max(each for each in since if each is not None) - final)
+    return {metric: sum(each) / len(each) for metric, each in losses.items()}

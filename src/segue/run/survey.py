@@ -1,13 +1,13 @@
 """A stage's datasets, and the arguments that they decide."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from segue import dist, trees
+from segue import dist
 from segue.config import settings
 from segue.config.building import Builder
 from segue.config.checking import is_inferred
@@ -18,7 +18,7 @@ from segue.config.spec import Spec, walk
 from segue.data import datasets
 from segue.data.batches import Cut
 from segue.data.streams import make_dataset, make_stream
-from segue.data.transforms import input_key
+from segue.data.transforms import describe_input
 from segue.errors import ConfigError, SegueError, describe
 from segue.randomness import reseed
 from segue.seeds import derive
@@ -34,11 +34,22 @@ _REMEDIES = {
 def splits_of(stage: Stage) -> dict[KeyPath, settings.Split]:
     data = stage.settings.data
     further = {(*TRAIN, "streams", name): stream for name, stream in data.train.streams.items()}
-    return {TRAIN: data.train, **further, **{("data", name): split for name, split in data.splits.items()}}
+    found: dict[KeyPath, settings.Split] = {TRAIN: data.train, **further}
+    found |= {("data", name): split for name, split in data.splits.items()}
+    for path, task in client_tasks(stage):
+        found |= {
+            (*path, "data", name): split for name, split in {"train": task.data.train, **task.data.splits}.items()
+        }
+    return found
 
 
-def stream_seed(stage: Stage, path: KeyPath) -> int:
-    return derive(stage.settings.seed, stage.name, dotted(path))
+def client_tasks(stage: Stage) -> Iterator[tuple[KeyPath, settings.ClientTask]]:
+    for name, client in stage.settings.federation.clients.items() if stage.settings.federation else ():
+        yield from ((("federation", "clients", name, "tasks", i), task) for i, task in enumerate(client.tasks))
+
+
+def stream_seed(stage: Stage, path: KeyPath, seed: int | None = None) -> int:
+    return derive(stage.settings.seed if seed is None else seed, stage.name, dotted(path))
 
 
 @dataclass
@@ -46,8 +57,13 @@ class Survey:
     datasets: dict[KeyPath, Any]
     facts: dict[str, Any]
 
+    @property
+    def training(self) -> list[Any]:
+        """The main stream's dataset and, in a federation, every named client's."""
+        return [dataset for path, dataset in self.datasets.items() if path[-2:] == TRAIN]
+
     def fingerprints(self) -> dict[str, Any]:
-        training = {path: dataset for path, dataset in self.datasets.items() if path[:2] == TRAIN}
+        training = {path: dataset for path, dataset in self.datasets.items() if TRAIN in (path[:2], path[-2:])}
         return {dotted(path): datasets.fingerprint(dataset) for path, dataset in training.items()}
 
 
@@ -58,7 +74,9 @@ def build_datasets(stage: Stage) -> Survey:
             with stage.at(*path):
                 built[path] = make_dataset(split, builder)
     datasets.align_classes(built.values())
-    return Survey(built, {"classes": datasets.classes_of(built[TRAIN])})
+    survey = Survey(built, {})
+    survey.facts["classes"] = max(filter(None, map(datasets.classes_of, survey.training)), key=len, default=None)
+    return survey
 
 
 def infer_arguments(stage: Stage, survey: Survey) -> None:
@@ -86,9 +104,10 @@ def _fact(name: str, stage: Stage, survey: Survey) -> Any:
     if name == "in_channels":
         shape = _fact("input_shape", stage, survey)
         return shape[0] if shape and len(shape) > 1 else None
+    if name == "num_classes" and name not in survey.facts:
+        survey.facts[name] = max(filter(None, map(datasets.count_classes, survey.training)), default=None)
     if name not in survey.facts:
-        dataset = survey.datasets[TRAIN]
-        survey.facts[name] = datasets.count_classes(dataset) if name == "num_classes" else _input_shape(stage, dataset)
+        survey.facts[name] = _input_shape(stage, survey.datasets[TRAIN])
     return tuple(survey.facts[name]) if isinstance(survey.facts[name], list) else survey.facts[name]
 
 
@@ -104,6 +123,4 @@ def _input_shape(stage: Stage, dataset: Any) -> list[int] | None:
         raise
     except Exception as error:
         raise stage.error(TRAIN, f"making one batch failed: {describe(error)}") from error
-    if fields := trees.branches(inputs):
-        inputs = fields[input_key(fields)]
-    return list(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
+    return (describe_input(inputs) or {}).get("shape")

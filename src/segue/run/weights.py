@@ -26,10 +26,16 @@ from segue.run.folder import RECORD, find_checkpoint, split_address
 from segue.seeds import derive
 
 
-def carry(task: nn.Module, source: Checkpoint, task_now: Any) -> set[str]:
-    """Load what fits from an earlier stage's task, layer by layer. Returns the keys that were loaded."""
+def carry(task: nn.Module, source: Checkpoint, task_now: Any, classes: list[str] | None, lifelong: bool) -> set[str]:
+    """Load what fits from an earlier stage's task, layer by layer. Returns the keys that were loaded whole.
+
+    Where classes were added after the old ones, the head keeps the old ones' rows.
+    """
     saved, own = read(source, ["task"])["task"], task.state_dict()
-    task_then = read_json(source.stage / RECORD)["settings"]["task"]
+    record = read_json(source.stage / RECORD)
+    task_then, old = record["settings"]["task"], record["facts"]["classes"]
+    grows = old == classes[: len(old)] if old and classes else lifelong
+    rows = len(old or ()) or record["facts"].get("num_classes")
     changed: list[str] = []
     if isinstance(task_then, dict) and isinstance(task_now, dict):
         changed = [
@@ -48,6 +54,10 @@ def carry(task: nn.Module, source: Checkpoint, task_now: Any) -> set[str]:
             learnt = [key for key in keys if key not in frozen and (key in parameters or "running_" in key)]
             keys = learnt if not layer else keys if learnt else []
         taken.update(keys if fits else ())
+        if grows and not fits and all(key in saved and _has_grown(saved[key], own[key], rows) for key in keys) and keys:
+            for key in keys:
+                own[key][:rows] = saved[key]
+            say(f"{layer} grows from {rows} to {len(own[keys[0]])} classes, and keeps the weights of the old ones.")
     task.load_state_dict({key: saved[key] for key in taken}, strict=False)
     origin = f"{source.stage.name} (step {source.step})"
     if changed or len(taken) < len(own):
@@ -165,6 +175,10 @@ def _load_pretrained(task: nn.Module, entry: Pretrained) -> set[str]:
     left = f" Not loaded: {_summary(faults, own | given)}." if faults else ""
     say(f"Loaded {len(loaded)} of {len(own)} tensors from {entry.source} into {entry.into or 'the task'}.{left}")
     return {f"{entry.into}.{key}".lstrip(".") for key, value in own.items() if id(value) in filled}
+
+
+def _has_grown(old: Any, new: Any, rows: int | None) -> bool:
+    return isinstance(old, Tensor) and old.shape == (rows, *new.shape[1:]) and len(new) > len(old)
 
 
 def _shape(value: Any) -> Any:

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from segue import trees
 from segue.config.spec import Component
-from segue.data.transforms import input_key
+from segue.data.transforms import TARGET_KEYS, input_key
 from segue.engine.context import Context
 from segue.engine.task import Count, Scored, Task
 from segue.errors import InputError
 from segue.metrics.accuracy import Accuracy
+from segue.visualizers.drawing import labels
 
 Loss = Annotated[Callable[[Any, Any], Tensor], Component("loss")]
-_TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 
 
 class Supervised(Task):
@@ -36,14 +36,17 @@ class Supervised(Task):
             return batch
         fields = trees.branches(batch) or {}
         inputs = fields.pop(input_key(fields)) if fields else None
-        key = next((key for key in _TARGET_KEYS if key in fields), next(iter(fields)) if len(fields) == 1 else None)
+        key = next((key for key in TARGET_KEYS if key in fields), next(iter(fields)) if len(fields) == 1 else None)
         if key is None:
             raise InputError("this task takes samples of (input, target); a `pick` transform can choose those two")
         return inputs, fields[key]
 
     def loss(self, batch: Any, ctx: Context) -> dict[str, Tensor]:
         inputs, targets = self.pair(batch)
-        return self.compare(self.model(inputs), targets)
+        return self.compare(self.predict(inputs), targets)
+
+    def predict(self, batch: Any) -> Any:
+        return self.model(batch)
 
     def compare(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
         return {name: loss(outputs, targets) for name, loss in self.terms.items()}
@@ -58,7 +61,7 @@ class Supervised(Task):
             if weight is not None:
                 counts[name] = weight[targets[targets != ignored]].sum()
             elif targets.is_cpu:
-                counts[name] = np.count_nonzero(targets.numpy() != ignored)
+                counts[name] = int(np.count_nonzero(targets.numpy() != ignored))
             elif targets.ndim > 1 or ignored != -100:
                 # Counting on a GPU makes every step wait for it, so plain labels there count as one each.
                 counts[name] = (targets != ignored).count_nonzero()
@@ -66,18 +69,23 @@ class Supervised(Task):
 
     def evaluate(self, batch: Any, ctx: Context) -> Scored:
         inputs, targets = self.pair(batch)
-        outputs = self.model(inputs)
+        outputs = self.predict(inputs)
         return Scored((outputs, targets), self.compare(outputs, targets))
 
 
 class Classification(Supervised):
-    """`supervised`, with cross-entropy and `accuracy` as defaults."""
+    """`supervised`, with cross-entropy and `accuracy` as defaults. Its inputs may be images, clips or any other."""
+
+    predictor = "classes"
 
     def __init__(self, model: nn.Module, losses: dict[str, Loss] | None = None) -> None:
         super().__init__(model, losses or {"ce": nn.CrossEntropyLoss()})
 
     def default_metrics(self) -> dict[str, Any]:
         return {"accuracy": Accuracy(ignore_index=_setting(next(iter(self.terms.values())), "ignore_index", -100))}
+
+    def default_visualizers(self) -> dict[str, Any]:
+        return {"predictions": labels}
 
 
 def _takes_class_numbers(loss: Any) -> bool:

@@ -13,3 +13,6 @@ def pick(sample: Any, keys: list[int | str]) -> tuple[Any, ...]:
         if key not in fields:
             raise InputError(f"the sample has no field {key!r}.{suggest(key, map(str, fields))}")
     return tuple(fields[key] for key in keys)
+
+
+pick.rearranges = True  # type: ignore[attr-defined]

@@ -1,0 +1,34 @@
+"""The program, and the arguments that several commands share."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from segue.errors import InputError
+from segue.runtime.launch import launch
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML or JSON file, or a registered experiment.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as optimizer.lr=1e-3.")
+]
+Processes = Annotated[int, typer.Option(min=1, help="Processes to use on this machine.")]
+
+
+def needs_launch(nproc: int) -> bool:
+    if nproc > 1 and int(os.environ.get("WORLD_SIZE", nproc)) != nproc:
+        raise InputError(
+            f"--nproc {nproc} contradicts the launcher's {os.environ['WORLD_SIZE']} processes; leave it out"
+        )
+    return nproc > 1 and "WORLD_SIZE" not in os.environ
+
+
+def launch_ranks(nproc: int) -> typer.Exit:
+    return typer.Exit(launch(sys.argv[1:], nproc)[0])
+
+
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"

@@ -1,0 +1,108 @@
+"""The commands that use a run."""
+
+import json
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from segue.cli.arguments import Overrides, Processes, is_first_process, launch_ranks, needs_launch
+from segue.errors import InputError
+
+
+class Weights(StrEnum):
+    LIVE = "live"
+    AVERAGE = "average"
+
+
+class Format(StrEnum):
+    SAFETENSORS = "safetensors"
+    TORCH = "torch"
+    ONNX = "onnx"
+
+
+commands = typer.Typer()
+Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, RUN:best, RUN:stage or RUN:stage:step.")]
+Which = Annotated[Weights | None, typer.Option(help="Live or average; by default those that the run scored.")]
+
+
+@commands.command("eval")
+def evaluate(
+    run: Run,
+    overrides: Overrides = None,
+    split: Annotated[list[str] | None, typer.Option(help="Only this split; all by default.")] = None,
+    weights: Which = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Score every checkpoint until the run ends.")] = False,
+    nproc: Processes = 1,
+) -> None:
+    """Score a checkpoint, and print a line of JSON."""
+    if follow and nproc > 1:
+        raise InputError("--follow works on one process")
+    if needs_launch(nproc):
+        raise launch_ranks(nproc)
+    from segue.run.journal import for_json
+    from segue.use.scoring import score
+
+    for line in score(run, overrides or [], split or [], weights, follow):
+        if is_first_process():
+            print(json.dumps(for_json(line)), flush=True)
+
+
+@commands.command()
+def predict(
+    run: Run,
+    inputs: Annotated[
+        list[str], typer.Argument(metavar="FILE... [KEY=VALUE]...", help="Files, folders and overrides.")
+    ],
+    tta: Annotated[bool, typer.Option("--tta", help="Average with the mirrored image.")] = False,
+    out: Annotated[Path, typer.Option(help="The folder for results that are pictures.")] = Path("predictions"),
+    split: Annotated[str | None, typer.Option(help="Whose preprocessing to use; the first split's by default.")] = None,
+    weights: Which = None,
+) -> None:
+    """Predict on files with the run's own preprocessing, and print JSON Lines."""
+    from segue.run.journal import for_json
+    from segue.use.predictor import load
+
+    overrides = [each for each in inputs if re.match(r"[\w.]+=", each) and not Path(each).exists()]
+    files = [each for each in inputs if each not in overrides]
+    if not files:
+        raise InputError("name a file or a folder to predict on")
+    for result in load(run, overrides, weights=weights, split=split).stream(files, tta=tta, out=out):
+        print(json.dumps(for_json(result)), flush=True)
+
+
+@commands.command()
+def export(
+    run: Run,
+    overrides: Overrides = None,
+    form: Annotated[
+        Format | None, typer.Option("--format", help="safetensors, torch or onnx; or as --out ends.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The file; by default a new one in RUN/exports.")] = None,
+    shape: Annotated[
+        str | None, typer.Option(help="One sample's input, as in 3,224,224; the run's by default.")
+    ] = None,
+    weights: Which = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write the model with a dynamic batch size, and check its outputs."""
+    from segue.use.exporting import export
+    from segue.use.opening import Opened
+
+    if shape and not re.fullmatch(r"[1-9]\d{0,8}( ?[,x] ?[1-9]\d{0,8})*", shape):
+        raise InputError(f"--shape is written as in 3,224,224, not {shape!r}")
+    sizes = [int(size) for size in re.findall(r"\d+", shape)] if shape else None
+    print(json.dumps(export(Opened(run, overrides or (), weights), form, out, sizes, force)))
+
+
+@commands.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Runs, or folders of runs.")],
+    out: Annotated[Path | None, typer.Option(help="The page; report.html in the run, or here for several.")] = None,
+) -> None:
+    """Write one self-contained HTML page about live or finished runs."""
+    from segue.report.page import write_report
+
+    print(write_report(runs, out))

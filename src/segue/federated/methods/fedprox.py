@@ -1,0 +1,23 @@
+"""FedProx (Li et al., 2020)."""
+
+from typing import Any
+
+from pydantic import NonNegativeFloat
+
+from segue.federated.method import Client, Message, Method
+
+
+class FedProx(Method):
+    """FedAvg, plus `mu` / 2 times the squared distance to the weights received in this round."""
+
+    def __init__(self, mu: NonNegativeFloat = 0.01) -> None:
+        self.mu = mu
+
+    def receive(self, client: Client, message: Message) -> None:
+        super().receive(client, message)
+        live, received = client.weights.parameters, message["weights"]
+        self._pairs = [(live[key], received[key]) for key in live if key in received]
+
+    def loss(self, client: Client) -> dict[str, Any]:
+        distances = [(live - received).square().sum() for live, received in self._pairs]
+        return {"proximal": self.mu / 2 * sum(distances)} if distances else {}

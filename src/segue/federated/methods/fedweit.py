@@ -1,0 +1,141 @@
+"""Federated weighted inter-client transfer (Yoon et al., 2021)."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+
+from segue.federated.method import Client, Mean, Message, Method, Reply, Server
+from segue.federated.resident import Composition, per_row
+
+
+class _Parts(nn.Module):
+    """What one layer has for each task, beside its own weight, which is the base B."""
+
+    knowledge: Tensor
+    borrowed: Tensor
+    anchor: Tensor
+
+    def __init__(self, base: Tensor, tasks: int, peers: int) -> None:
+        super().__init__()
+        self.mask = nn.Parameter(base.new_ones(tasks, *per_row(base)))
+        self.own = nn.Parameter(base.new_zeros(tasks, *base.shape))
+        self.attention = nn.Parameter(base.new_zeros(peers))
+        self.register_buffer("knowledge", base.new_zeros(peers, *base.shape))
+        # What a task took from the others, and B * mask + A, both as that task ended.
+        self.register_buffer("borrowed", base.new_zeros(tasks, *base.shape))
+        self.register_buffer("anchor", base.new_zeros(tasks, *base.shape))
+
+    def from_peers(self) -> Tensor:
+        return torch.tensordot(self.attention, self.knowledge, 1)
+
+
+class FedWeIT(Method):
+    """A task's weights are B * mask + A + the sum of alpha_k A_k over up to `peers` other clients' task parts.
+
+    `sparsity` weighs the L1 norms of the mask and of A, and `drift` the squared change of earlier tasks' weights. A
+    client sends the share `rows_sent` of B's rows with the largest masks, and at a task's end the entries of A above
+    `threshold`.
+    """
+
+    personal = True
+
+    def __init__(
+        self,
+        sparsity: NonNegativeFloat = 1e-4,
+        drift: NonNegativeFloat = 1.0,
+        rows_sent: Annotated[float, Field(gt=0, le=1)] = 0.7,
+        threshold: NonNegativeFloat = 1e-3,
+        peers: PositiveInt = 4,
+    ) -> None:
+        self.sparsity, self.drift, self.rows_sent, self.threshold, self.peers = (
+            sparsity,
+            drift,
+            rows_sent,
+            threshold,
+            peers,
+        )
+
+    def prepare(self, task: nn.Module, clients: int, tasks: int) -> nn.Module:
+        self.composition, peers = Composition(task), max(min(self.peers, clients - 1), 1)
+        self.parts = {
+            key: _Parts(layer.weight.detach(), tasks, peers) for key, layer in self.composition.layers.items()
+        }
+        return nn.ModuleList(self.parts.values())
+
+    def send(self, server: Server, client: Client) -> Message:
+        known = [parts for name, parts in server.state.items() if name != client.name]
+        return super().send(server, client) | ({"knowledge": known[-self.peers :]} if client.starts_task else {})
+
+    @torch.no_grad()
+    def receive(self, client: Client, message: Message) -> None:
+        super().receive(client, message)
+        for key, parts in self.parts.items() if "knowledge" in message else ():
+            for slot, peer in zip(parts.knowledge.zero_(), message["knowledge"], strict=False):
+                if key in peer:
+                    slot.view(-1)[peer[key][0].long()] = peer[key][1]
+        self._use(client.task_index)
+
+    def loss(self, client: Client) -> dict[str, Any]:
+        now, sparse, drift = client.task_index, [], []
+        for key, parts in self.parts.items():
+            sparse.append(parts.mask[now].abs().sum() + parts.own[: now + 1].abs().sum())
+            earlier = client.weights.parameters[key] * parts.mask[:now].detach() + parts.own[:now]
+            drift.append((earlier - parts.anchor[:now]).square().sum())
+        return {"sparsity": self.sparsity * sum(sparse), "drift": self.drift * sum(drift)}
+
+    @torch.no_grad()
+    def reply(self, client: Client) -> Message:
+        self.composition.compose, now = None, client.task_index
+        message: Message = super().reply(client) | {"rows": {}, "own": {}}
+        for key, parts in self.parts.items():
+            own = parts.own[now]
+            if client.ends_task:
+                own *= own.abs() > self.threshold
+                parts.anchor[now] = client.weights.parameters[key] * parts.mask[now] + own
+                parts.borrowed[now] = parts.from_peers()
+                parts.attention.zero_()
+            if key in message["weights"]:
+                rows = parts.mask[now].flatten().abs().argsort(descending=True, stable=True)
+                rows = rows[: math.ceil(self.rows_sent * len(rows))]
+                message["rows"][key] = rows.int(), message["weights"].pop(key)[rows]
+                if client.ends_task:
+                    entries = own.flatten().nonzero()[:, 0]
+                    message["own"][key] = entries.int(), own.flatten()[entries]
+        return message
+
+    def merge(self, server: Server, replies: Iterator[Reply]) -> None:
+        """Each row of B is the mean over the clients that sent it."""
+        mean, knowledge = Mean(), dict(server.state)
+        for reply in replies:
+            mean.add(reply.message["weights"], reply.samples)
+            for key, (rows, values) in reply.message["rows"].items():
+                whole = torch.zeros_like(server.weights[key]).index_copy_(0, rows.long(), values)
+                mean.add({key: whole}, whole.new_zeros(per_row(whole)).index_fill_(0, rows.long(), reply.samples))
+            if reply.message["own"]:
+                knowledge.pop(reply.client, None)
+                knowledge[reply.client] = reply.message["own"]
+        server.move_to(mean.result(server.weights))
+        server.state = dict(list(knowledge.items())[-self.peers - 1 :])
+
+    @contextmanager
+    def scoring(self, task_index: int) -> Iterator[None]:
+        self._use(task_index)
+        yield
+        self.composition.compose = None
+
+    def close(self) -> None:
+        self.composition.close()
+
+    def _use(self, task: int) -> None:
+        def compose(key: str, base: Tensor) -> Tensor:
+            parts = self.parts[key]
+            # A task that has ended keeps what it borrowed, whatever the client has received since.
+            taken = torch.where(parts.anchor[task].any(), parts.borrowed[task], parts.from_peers())
+            return base * parts.mask[task] + parts.own[task] + taken
+
+        self.composition.compose = compose

@@ -1,0 +1,16 @@
+"""The baseline without communication."""
+
+from collections.abc import Iterable
+
+from torch import nn
+
+from segue.federated.method import Method
+
+
+class Local(Method):
+    """Each client trains alone, and nothing travels."""
+
+    personal = True
+
+    def local(self, task: nn.Module) -> Iterable[str]:
+        return task.state_dict()

@@ -1,0 +1,1 @@
+"""Methods against forgetting, across the stages of a run or the tasks of a client."""

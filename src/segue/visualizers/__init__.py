@@ -1,0 +1,1 @@
+"""Built-in visualizers. Each draws the first batch of an evaluation."""
