@@ -24,4 +24,5 @@ evaluate: {every: 1 epoch}
 runtime: {channels_last: true}
 stages:
   head: {train_only: [model.head], optimizer: {lr: 5e-3}, length: 3 epochs}
-  full: {optimizer: {lr: 1e-4}, length: 3 epochs}
+  # The head was fitted to ImageNet's BatchNorm statistics, and batches of 16 would replace them with noisy ones.
+  full: {freeze: ["kind:norm"], optimizer: {lr: 1e-4}, length: 3 epochs}

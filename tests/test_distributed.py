@@ -53,6 +53,15 @@ class Branching(parts.Net):
         return super().forward(x) + (self.rare(x) * chosen if chosen.any() else 0)
 
 
+class Scaled(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self, scores, labels):
+        return torch.nn.functional.cross_entropy(scores * self.scale, labels)
+
+
 UNEVEN = {"data__train__dataset__size": 15, "data__train__batch_size": 7, "data__train__dataset__noise": 0.1}
 CURRICULUM = {"head": {"train_only": ["model.head"]}, "full": {"keep_optimizer": True}}
 # The last batch of each epoch has one sample, and leaves the other ranks with nothing.
@@ -72,6 +81,7 @@ SAME_TO_ROUNDING = {
     "dropout": config(task__model__dropout=0.5, data__train__micro_batch_size=1),
     "batchnorm": config(task__model__norm=True, runtime__sync_batchnorm=True),
     "gan": config(**GAN, **UNEVEN),
+    "learnt-loss": config(task__losses={"scaled": "test_distributed.Scaled"}),
     "mixup": config(**UNEVEN, data__train__batch_transforms=[{"type": "mixup", "alpha": 1}]),
 }
 UNUSED = config(**UNEVEN, task__model="test_distributed.Branching", optimizer__weight_decay=0.1)

@@ -89,8 +89,8 @@ def test_fedweit_by_hand():
     # In round 2, a gets B = 1.5 and K = 2. Its loss has the slope 1.5, and its first task has drifted by 0.5.
     own = state["loop"]["clients"]["a"]["weights"]
     assert own["model.weight"].item() == 1.5 - 0.25 * (1.5 + 0.5)
-    assert own["federated.0.own"].flatten().tolist() == [1 - 0.25 * 0.5, -0.25 * 1.5]
-    assert own["federated.0.mask"].flatten().tolist() == [1, 1 - 0.25 * 1.5 * 1.5]
+    assert [own[f"federated.0.own.{task}"] for task in (0, 1)] == [1 - 0.25 * 0.5, -0.25 * 1.5]
+    assert [own[f"federated.0.mask.{task}"] for task in (0, 1)] == [1, 1 - 0.25 * 1.5 * 1.5]
     assert own["federated.0.attention"].item() == -0.25 * 1.5 * 2
     assert result.metrics["val/local/clients/a/0/score"] == -abs(1 + 0.875 - 4)
     assert result["totals"]["bytes_up"] == 4 * 8 + 2 * 8  # A row and its number each round, and each A once.
@@ -268,3 +268,56 @@ def test_a_users_method():
         )
         == 2
     )
+
+
+def test_a_batch_of_one_ends_no_federation(capsys):
+    partition = {"type": "test_federated.of_sizes", "sizes": [1, 7, 12]}
+    _, state = trained(config(task__model__norm=True, federation={"partition": partition}, length=2))
+    assert state["loop"]["rounds"].tolist() == [0, 2, 2] and "its one sample" in capsys.readouterr().err
+
+
+def of_sizes(dataset, sizes: list[int]):
+    return np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+
+
+def test_a_federation_that_trained_nothing_fails():
+    with pytest.raises(segue.SegueError, match="nothing was trained"):
+        segue.train(federation("fedavg", {"a": data(float("nan"))}))
+
+
+class Attending(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last, self.head = (torch.nn.Linear(4, size) for size in (4, 4, 3))
+        self.last.weight, self.attention = self.first.weight, torch.nn.MultiheadAttention(4, 1)
+        self.register_buffer("mask", torch.tensor([[0.0, -torch.inf], [0, 0]]))
+
+    def forward(self, x):
+        tokens = torch.stack([self.first(x), self.last(x)])
+        return self.head(self.attention(tokens, tokens, tokens, attn_mask=self.mask)[0][1])
+
+
+@pytest.mark.parametrize("method", ["fedweit", "fedstil"])
+def test_masks_attention_tied_weights_and_decay(method):
+    changes = {
+        "task__model": "test_federated.Attending",
+        "optimizer__weight_decay": 0.1,
+        "federation__rounds_per_task": 9,
+    }
+    result, state = trained(lively(method, **changes))
+    assert result["totals"]["left_out"] == 0
+    assert all(
+        each["weights"].get("federated.0.mask.1", torch.ones(1)).eq(1).all()
+        for each in state["loop"]["clients"].values()
+    )
+
+
+def test_the_method_can_change_in_a_started_run():
+    stop_at(lively("fedweit"), "run", 2)
+    stop_at(lively("fedavgm"), "run", 3, accept_changes=True)
+    assert segue.train(lively("fedadam"), out="run", accept_changes=True).status == "finished"
+
+
+def test_a_clients_own_model():
+    segue.train(federation("local", length=2, federation__memory_mb=0), out="run")
+    assert [segue.load("run", client=name).model.weight.item() for name in "ab"] == [0, 3]

@@ -103,3 +103,16 @@ def test_stopped_mid_task_with_the_same_memory_and_scores(method):
     assert_same_bits("straight", "run", ["stages/two/checkpoints/step-4/state.safetensors"])
     segue.train(merged(settings, {"data__train__micro_batch_size": 5}), out="cut")
     assert_close_weights("straight", "cut", 1e-3)
+
+
+def test_an_extended_stage_is_remembered_once():
+    settings = pulled(lifelong="ewc", **data(4.0))
+    segue.train(settings, out="run")
+    segue.train(settings | {"length": 2}, out="run", accept_changes=True)
+    assert weights("run")["weight"].item() == 3 and state("main", 2)["lifelong"]["importance"]["model.weight"] == 1
+
+
+def test_what_cannot_be_remembered_is_refused_at_the_start():
+    train = {"dataset": "parts.Ids", "batch_size": 2}
+    with pytest.raises(segue.ConfigError, match="lifelong: remembering a few samples failed"):
+        segue.train(config(task="parts.Recorder", data={"train": train}, lifelong="mas"))

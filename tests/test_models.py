@@ -143,3 +143,14 @@ def test_the_language_model_recipe_learns_and_continues_a_text(monkeypatch):
     assert lines("run", "val/perplexity")[-1] < 1.5
     predictor = segue.load("run", "predictor={type: continuation, tokens: 3}")
     assert predictor(write("prompt.txt", "a b")) == [{"file": "prompt.txt", "text": "c d a"}]
+
+
+@pytest.mark.parametrize(("own", "task_level", "ignored"), [(-100, None, 255), (7, None, 7), (-100, 0, 0)])
+def test_ignored_pixels_count_in_no_loss_and_reach_metrics_as_stated(own, task_level, ignored):
+    task = segue.lookup("task", "segmentation")(
+        nn.Identity(), {"ce": nn.CrossEntropyLoss(ignore_index=own)}, task_level
+    )
+    batch = torch.zeros(1, 2, 1, 3), torch.tensor([[[1, ignored, -100]]])
+    scored = task.evaluate(batch, None)
+    assert task.count(batch) == {"ce": 1} and scored.losses["ce"].item() == pytest.approx(math.log(2))
+    assert scored.outputs[1].tolist() == [[[1, ignored, ignored]]]

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+from collections import defaultdict
 from pathlib import Path
 
 import parts
@@ -288,3 +289,50 @@ def test_sigkill_at_random_moments():
     assert python(ROOT / "scripts" / "kill_test.py", "--kills=4", "--trials=2").stdout.startswith(
         "4 kills"
     )  # It exits with 1 if any bit differs.
+
+
+class Rotating:
+    """A sampler with state."""
+
+    def __init__(self, dataset):
+        self.size, self.counts = len(dataset), defaultdict(int)
+
+    def __len__(self):
+        return self.size
+
+    def __iter__(self):
+        self.counts["epochs"] += 1
+        self.counts[self.counts["epochs"]] += 1
+        return iter(torch.arange(self.size).roll(3 * self.counts["epochs"]).tolist())
+
+    def state_dict(self):
+        return {"counts": self.counts}
+
+    def load_state_dict(self, state):
+        self.counts = state["counts"]
+
+
+def own_step(ctx):
+    ctx.optimization.clear_gradients()
+    ctx.task.loss(ctx.micro_batches[0], ctx)["ce"].backward()
+    ctx.optimizers["main"].step()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"data__train__sampler": "test_resume.Rotating"},
+        {"loop": "test_resume.own_step", "data__train__workers": 1, "task__model__dropout": 0.5},
+        {
+            "runtime__precision": "fp16",
+            "data__train__batch_size": 1,
+            "task__losses": {"ce": {"type": "cross_entropy", "ignore_index": 1}},
+        },
+    ],
+)
+def test_a_samplers_state_a_users_loop_and_steps_without_gradients(changes):
+    settings = config(length=10, **changes)
+    segue.train(settings, out="straight")
+    stop_at(settings, "stopped", 5)
+    segue.train(settings, out="stopped")
+    assert_same_bits("straight", "stopped")

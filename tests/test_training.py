@@ -6,7 +6,20 @@ import numpy as np
 import parts
 import pytest
 import torch
-from helpers import assert_close_weights, assert_same_bits, config, eventful, ids, lines, refusal, scripted, weights
+import toys
+from helpers import (
+    assert_close_weights,
+    assert_same_bits,
+    config,
+    eventful,
+    ids,
+    lines,
+    merged,
+    refusal,
+    scripted,
+    stop_at,
+    weights,
+)
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -324,6 +337,16 @@ def test_the_timer_and_the_profiler(capsys):
     segue.train(config(log__timing=True, hooks={"trace": {"type": "profiler", "start": 2, "length": 2}}), out="run")
     assert "The bottleneck is" in capsys.readouterr().err and "time/forward_ms" in Path("run/timings.jsonl").read_text()
     assert "aten::addmm" in Path("run/stages/main/trace-step-2-rank-0.json").read_text()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("method", toys.METHODS)
+def test_federations_on_a_gpu(method):
+    settings = merged(toys.METHODS[method], {"runtime__device": "cuda", "runtime__deterministic": True})
+    segue.train(settings, out="straight")
+    stop_at(settings, "stopped", 2)
+    segue.train(settings, out="stopped")
+    assert_same_bits("straight", "stopped")
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

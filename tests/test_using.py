@@ -12,6 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import segue
+from segue.use.scoring import score
 
 COLOURS = {"grün": (20, 200, 20), "red": (200, 20, 20), "sky blue": (20, 20, 200)}
 
@@ -188,3 +189,43 @@ def test_a_users_predictor():
 
 def widths(run, sources, extra: int = 0):
     return ({"width": len(output) + extra} for _, output in run.outputs(sources))
+
+
+def test_without_a_split_a_random_crop_becomes_the_middle():
+    photos("train")
+    steps = [{"type": "RandomResizedCrop", "size": 8}, "RandomHorizontalFlip", "torchvision.transforms.ToTensor"]
+    transform = {"type": "Compose", "transforms": [{"type": each} if isinstance(each, str) else each for each in steps]}
+    dataset = {"type": "torchvision.datasets.ImageFolder", "root": "train", "transform": transform}
+    segue.train(config(task__model="mlp", data={"train": {"dataset": dataset, "batch_size": 4}}), out="run")
+    results = segue.load("run")(["train/red/0.png"] * 4)
+    assert results == [results[0]] * 4 and results[0]["class"] == "red"
+    shutil.rmtree("train/grün")
+    with pytest.raises(segue.InputError, match="class 0 is 'red' here"):
+        list(score("run", [f"data.test.dataset={json.dumps(dataset)}"], [], None, False))
+
+
+class Listing(segue.Task):
+    def __init__(self):
+        super().__init__()
+        self.model = parts.Net()
+
+    def loss(self, batch, ctx):
+        return self.model(batch[0]).square().mean()
+
+    def predict(self, batch):
+        return [{"positive": row[row > 0]} for row in batch]
+
+
+def test_a_list_of_outputs_has_one_item_per_sample():
+    segue.train(config(task="test_using.Listing"), out="run")
+    results = segue.load("run")([torch.tensor([1.0, -1, 2, 0]), torch.tensor([0.0, 0, 0, 3])])
+    assert [each["outputs"]["positive"] for each in results] == [[1, 2], [3]]
+
+
+@pytest.mark.parametrize(("other", "expected"), [(1, 255), (0, 1)])
+def test_white_in_a_mask_means_the_same_in_every_image(other, expected):
+    for folder in ("images", "masks"):
+        Path(folder).mkdir()
+        for name, value in (("a", 255), ("b", other)):
+            Image.new("L", (4, 4), value).save(f"{folder}/{name}.png")
+    assert segue.lookup("dataset", "image_masks")("images", "masks", 2, size=2)[0][1].tolist() == [[expected] * 2] * 2

@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -15,6 +15,7 @@ from torch import Tensor
 from segue.errors import InputError
 
 PART = "part-"
+_FACTORIES = {each.__name__: each for each in (int, float, list, dict, set, str, bool, Counter, deque)}
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -44,7 +45,7 @@ class Encoder:
             return {"$tensor": [self._add(value, path), value.device.type != "cpu"]}
         if isinstance(value, Mapping):
             return self._mapping(value, path)
-        if isinstance(value, list | tuple | set | frozenset | deque):
+        if isinstance(value, list | tuple | set | frozenset | deque) and not hasattr(value, "_fields"):
             items = [self.encode(item, _join(path, index)) for index, item in enumerate(value)]
             if isinstance(value, deque):
                 return {"$deque": [items, value.maxlen]}
@@ -69,10 +70,16 @@ class Encoder:
         versions = getattr(value, "_metadata", None)  # A module's state says which version of each layer wrote it.
         if versions is not None:
             return {"$module": [items, self.encode(dict(versions), path)]}
-        if all(type(key) is str and not key.startswith("$") for key in items) and not isinstance(value, Counter):
+        tag = {Counter: "counter", OrderedDict: "ordered", defaultdict: "default"}.get(type(value))
+        if not tag and all(type(key) is str and not key.startswith("$") for key in items):
             return items
         pairs = [[self.encode(key, path), item] for key, item in items.items()]
-        return {"$counter" if isinstance(value, Counter) else "$mapping": pairs}
+        if isinstance(value, defaultdict):
+            factory = next((name for name, each in _FACTORIES.items() if each is value.default_factory), None)
+            if factory is None:
+                raise InputError(f"{path} is a defaultdict whose factory a checkpoint cannot hold; make it a dict")
+            return {"$default": [factory, pairs]}
+        return {f"${tag or 'mapping'}": pairs}
 
     def _array(self, value: Any, path: str) -> Any:
         if value.dtype.kind not in "biufcUS":
@@ -114,6 +121,10 @@ def decode(value: Any, tensor_at: Callable[[str, bool], Tensor], files: Mapping[
             return state
         case "mapping":
             return dict(content)
+        case "ordered":
+            return OrderedDict(content)
+        case "default":
+            return defaultdict(_FACTORIES[content[0]], content[1])
         case "counter":
             return Counter(dict(content))
         case "deque":

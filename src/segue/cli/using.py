@@ -25,6 +25,7 @@ class Format(StrEnum):
 
 commands = typer.Typer()
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, RUN:best, RUN:stage or RUN:stage:step.")]
+Client = Annotated[str | None, typer.Option(help="In a federation, whose own model to take.")]
 Which = Annotated[Weights | None, typer.Option(help="Live or average; by default those that the run scored.")]
 
 
@@ -60,6 +61,7 @@ def predict(
     out: Annotated[Path, typer.Option(help="The folder for results that are pictures.")] = Path("predictions"),
     split: Annotated[str | None, typer.Option(help="Whose preprocessing to use; the first split's by default.")] = None,
     weights: Which = None,
+    client: Client = None,
 ) -> None:
     """Predict on files with the run's own preprocessing, and print JSON Lines."""
     from segue.run.journal import for_json
@@ -69,7 +71,7 @@ def predict(
     files = [each for each in inputs if each not in overrides]
     if not files:
         raise InputError("name a file or a folder to predict on")
-    for result in load(run, overrides, weights=weights, split=split).stream(files, tta=tta, out=out):
+    for result in load(run, overrides, weights=weights, split=split, client=client).stream(files, tta=tta, out=out):
         print(json.dumps(for_json(result)), flush=True)
 
 
@@ -85,6 +87,7 @@ def export(
         str | None, typer.Option(help="One sample's input, as in 3,224,224; the run's by default.")
     ] = None,
     weights: Which = None,
+    client: Client = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write the model with a dynamic batch size, and check its outputs."""
@@ -94,7 +97,7 @@ def export(
     if shape and not re.fullmatch(r"[1-9]\d{0,8}( ?[,x] ?[1-9]\d{0,8})*", shape):
         raise InputError(f"--shape is written as in 3,224,224, not {shape!r}")
     sizes = [int(size) for size in re.findall(r"\d+", shape)] if shape else None
-    print(json.dumps(export(Opened(run, overrides or (), weights), form, out, sizes, force)))
+    print(json.dumps(export(Opened(run, overrides or (), weights, client), form, out, sizes, force)))
 
 
 @commands.command()

@@ -197,7 +197,7 @@ def align_classes(datasets: Iterable[Any]) -> None:
 
 def fingerprint(dataset: Any) -> dict[str, Any]:
     """Cheap, and blind to location: the length, and a digest of class and file names."""
-    names = classes_of(dataset) or []
+    names = list(classes_of(dataset) or [])
     for member in members(dataset):
         names += [str(file).replace("\\", "/").rpartition("/")[2] for file in files_of(member)]
     digest = hashlib.sha256("\0".join(names).encode(errors="replace")).hexdigest()[:16]

@@ -78,7 +78,7 @@ class IndexedStream:
         self, dataset: Any, sampler: Any, pipeline: Pipeline, cut: Cut, seed: int, drop_last: bool, workers: int
     ) -> None:
         self.dataset, self.sampler, self.pipeline, self.cut, self.seed = dataset, sampler, pipeline, cut, seed
-        self._epoch: tuple[int, np.ndarray, int] | None = None
+        self._orders: dict[int, tuple[np.ndarray, int]] = {}
         self.size = datasets.length_of(sampler) or len(self._order(0))
         self.steps_per_epoch: int = (math.floor if drop_last else math.ceil)(self.size / cut.batch_size)
         if not self.steps_per_epoch:
@@ -103,17 +103,30 @@ class IndexedStream:
 
     def job(self, step: int) -> _Job:
         epoch, within = divmod(step, self.steps_per_epoch)
-        if self._epoch is None or self._epoch[0] != epoch:
-            self._epoch = epoch, self._order(epoch), derive(self.seed, "samples", epoch)
-            if len(self._epoch[1]) != self.size:
-                raise InputError(
-                    f"{self.pipeline.name}.sampler: gave {len(self._epoch[1])} indices, not its length, {self.size}"
-                )
-        _, order, sample_seed = self._epoch
+        if epoch not in self._orders:
+            # Workers may be an epoch ahead of the step.
+            self._orders = dict(list(self._orders.items())[-1:]) if hasattr(self.sampler, "state_dict") else {}
+            self._orders[epoch] = self._order(epoch), derive(self.seed, "samples", epoch)
+            if (given := len(self._orders[epoch][0])) != self.size:
+                raise InputError(f"{self.pipeline.name}.sampler: gave {given} indices, not its length, {self.size}")
+        order, sample_seed = self._orders[epoch]
         position = within * self.cut.batch_size
         indices = order[position : position + self.cut.batch_size]
         batch = Batch(self.cut(len(indices), step), len(indices), epoch, nth(self.seed, step))
         return _Job(batch, indices, sample_seed, position)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty unless the sampler has state, since then its order cannot be drawn again."""
+        return (
+            {"sampler": self.sampler.state_dict(), "orders": self._orders}
+            if hasattr(self.sampler, "state_dict")
+            else {}
+        )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state and hasattr(self.sampler, "load_state_dict"):
+            self.sampler.load_state_dict(state["sampler"])
+            self._orders = {epoch: each for epoch, each in state["orders"].items() if len(each[0]) == self.size}
 
     def close(self) -> None:
         if self._workers:

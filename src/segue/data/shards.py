@@ -39,8 +39,8 @@ class Block:
     after: Mark
 
 
-def asks_for(dataset: Any) -> tuple[bool, bool]:
-    """Whether the dataset's source asks which worker, and which rank, it is running in."""
+def asks_for(dataset: Any, depth: int = 4) -> tuple[bool, bool]:
+    """Whether the code of the dataset, or of one that it wraps, asks for its worker, and for its rank."""
     if hasattr(dataset, "shard"):
         return False, False
     source = ""
@@ -48,7 +48,14 @@ def asks_for(dataset: Any) -> tuple[bool, bool]:
         if not owner.__module__.startswith(("torch.", "builtins", "typing", "collections")):
             for member in vars(owner).values():
                 source += " ".join(_names_in(getattr(inspect.unwrap(member), "__code__", None), member)) + " "
-    return "get_worker_info" in source, bool(re.search(r"\b(get_rank|RANK|dist rank)\b", source))
+    held = [
+        each
+        for value in getattr(dataset, "__dict__", {}).values()
+        for each in (value[:100] if isinstance(value, list | tuple) else [value])
+    ]
+    found = [asks_for(each, depth - 1) for each in held if depth and isinstance(each, IterableDataset)]
+    found.append(("get_worker_info" in source, bool(re.search(r"\b(get_rank|RANK|dist rank)\b", source))))
+    return any(each[0] for each in found), any(each[1] for each in found)
 
 
 def _names_in(code: Any, function: Any, follow: bool = True) -> Iterator[str]:

@@ -86,7 +86,7 @@ class Applied:
         self._whole = first in _WHOLE or any(type(part).__name__ in ("MixUp", "CutMix") for part in parts)
         self._finds_image = first in _IMAGE
 
-    def on_input(self, inputs: Any) -> Any:
+    def on_input(self, inputs: Any, stand_in: Any) -> Any:
         """For a sample without a target. A transform that only rearranges a sample's fields has nothing to do."""
         if getattr(getattr(self.transform, "func", self.transform), "rearranges", False):
             return inputs
@@ -94,8 +94,8 @@ class Applied:
         if not self._whole:
             return self(inputs, rows)
         try:
-            return input_of(self((inputs, torch.zeros(len(inputs), dtype=torch.long)), rows))
-        except (TypeError, LookupError) as error:
+            return input_of(self((inputs, stand_in), rows))
+        except Exception as error:
             raise SegueError(f"a transform needs more of a sample than its input: {describe(error)}") from error
 
     def __call__(self, data: Any, rows: Rows | None = None) -> Any:

@@ -1,6 +1,9 @@
 """DataLoader as a pool of worker processes that leave signals to the main process and never outlive it."""
 
+import os
 import signal
+import threading
+import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -57,3 +60,11 @@ def _ignore_signals(worker: int) -> None:
     """Ctrl-C and a scheduler's SIGTERM reach the whole process group, and the current step still needs its data."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
+
+
+def _follow_parent(parent: int) -> None:
+    """The loader notices a killed parent too, but then waits for ever to flush a full pipe."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)

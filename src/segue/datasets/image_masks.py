@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from pydantic import PositiveInt
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -40,6 +40,9 @@ class ImageMasks(Dataset[tuple[Tensor, Tensor]]):
         if lacking := [file for file, mask in zip(self.files, self.masks, strict=True) if not mask]:
             raise InputError(f"{masks} has no mask for {len(lacking)} of the images, such as {lacking[0]}")
 
+        probed = self.masks[:: max(len(self.masks) // 32, 1)] if len(self.classes) == 2 else []
+        self._black_and_white = bool(probed) and not any(_has_class_one(_mask_values(file)) for file in probed)
+
     @staticmethod
     def reader(size: Size | None = None, mode: str = "RGB") -> Callable[[Any], Tensor]:
         return partial(_read, size=as_pair(size), mode=mode)
@@ -50,19 +53,32 @@ class ImageMasks(Dataset[tuple[Tensor, Tensor]]):
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         from torchvision.tv_tensors import Mask
 
-        image = read_image(self.files[index], self.mode)
-        with Image.open(self.masks[index]) as mask:
-            if mask.size != image.size:
-                raise InputError(f"its mask {self.masks[index]} is {mask.size}, and the image is {image.size}")
-            values = np.atleast_3d(
-                np.asarray(mask.resize((self.size or mask.size[::-1])[::-1], Image.Resampling.NEAREST))
+        image, values = read_image(self.files[index], self.mode), _mask_values(self.masks[index])
+        if values.shape[::-1] != image.size:
+            raise InputError(f"its mask {self.masks[index]} is {values.shape[::-1]}, and the image is {image.size}")
+        if self._black_and_white:
+            if _has_class_one(values):
+                raise InputError(f"the mask {self.masks[index]} has class numbers, and others are black and white")
+            values = values > 127
+        if self.size:
+            rows, columns = (
+                (2 * np.arange(new) + 1) * old // (2 * new) for new, old in zip(self.size, values.shape, strict=True)
             )
-        if values.shape[2] > 2 and (values[..., :3] != values[..., :1]).any():
-            raise InputError(f"the mask {self.masks[index]} holds colours, and not class numbers")
-        numbers = torch.from_numpy(values[..., 0].astype(np.int64))
-        if len(self.classes) == 2 and mask.mode != "P" and not (numbers == 1).any():
-            numbers = numbers.where(numbers != 255, 1)
-        return _read(image, self.size, self.mode), Mask(numbers)
+            values = values[rows[:, None], columns]
+        return _read(image, self.size, self.mode), Mask(torch.from_numpy(values.astype(np.int64)))
+
+
+def _mask_values(file: str) -> np.ndarray:
+    with Image.open(file) as mask:
+        values = np.atleast_3d(np.asarray(ImageOps.exif_transpose(mask)))
+    if values.shape[2] > 2 and (values[..., :3] != values[..., :1]).any():
+        raise InputError(f"the mask {file} holds colours, and not class numbers")
+    return values[..., 0]
+
+
+def _has_class_one(values: np.ndarray) -> bool:
+    """As opposed to the greys at the edges of a white shape."""
+    return bool((values == 1).any() and np.isin(values, (0, 1, 255)).all())
 
 
 def _read(source: Any, size: tuple[int, int] | None, mode: str) -> Tensor:

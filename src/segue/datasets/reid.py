@@ -21,13 +21,19 @@ _CAMERA = re.compile(r"_c(\d+)", re.ASCII)
 
 
 class _Identities(Dataset[tuple[Tensor, int, int, bool]]):
-    def __init__(self, found: list[tuple[str, str, int, bool]], size: Size, where: str) -> None:
+    def __init__(self, found: list[tuple[str, str, int, bool]], size: Size, where: str, trains: bool = False) -> None:
         if not found:
             raise InputError(f"there are no images in {where}")
         self.size, self.files = size, [each[0] for each in found]
-        names, self.targets = np.unique([each[1] for each in found], return_inverse=True)
+        self._names = [each[1] for each in found]
         self.cameras, self.queries = (np.array([each[field] for each in found]) for field in (2, 3))
-        self.num_classes = len(names)
+        self.use_identities(sorted(set(self._names)))
+        if trains:  # So that all clients' data is numbered alike. Those who are only ranked need no class.
+            self.use_classes = self.use_identities
+
+    def use_identities(self, names: list[str]) -> None:
+        numbers = {name: number for number, name in enumerate(names)}
+        self.targets, self.classes = np.array([numbers[name] for name in self._names]), names
 
     @staticmethod
     def reader(size: Size = (256, 128)) -> Callable[[Any], Tensor]:
@@ -55,7 +61,7 @@ class Market1501(_Identities):
                 if not (named := re.match(r"(-?\d+)_c(\d+)", Path(file).name, re.ASCII)):
                     raise InputError(f"{file} is not named <identity>_c<camera>...")
                 found += [(file, str(int(named[1])), int(named[2]), folder == "query")] * (int(named[1]) != -1)
-        super().__init__(found, size, str(root))
+        super().__init__(found, size, str(root), split == "train")
 
 
 class ReIdTasks(_Identities):
@@ -77,7 +83,7 @@ class ReIdTasks(_Identities):
                         camera = _CAMERA.search(name)
                         found.append((file, normal(identity[0]), int(camera[1]) if camera else -1, part == "query"))
                         places.append((client, task))
-        super().__init__(found, size, f"identity folders under {root}")
+        super().__init__(found, size, f"identity folders under {root}", split == "train")
         self.clients, self.tasks = np.array(places).T
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from segue import dist
 from segue.data.batches import Batch
 from segue.engine.context import Context
 from segue.engine.hooks import Hooks
@@ -30,6 +31,8 @@ def steps(
         timer.lap("data")
 
         if ctx.step + 1 not in ctx.skipped_steps:
+            if not getattr(step, "seeds_itself", False):
+                ctx.reseed("step", dist.rank())
             step(ctx)
         ctx.runtime.strategy.finish_step()
         ctx.step, ctx.lr = ctx.step + 1, ctx.optimization.lr

@@ -44,4 +44,5 @@ def weight_of(ctx: Context, term: str) -> float:
 
 def check_weights(ctx: Context, terms: set[str]) -> None:
     for name in ctx.loss_weights.keys() - terms:
-        raise InputError(f"the task gave no loss term {name!r} in the first step.{suggest(name, terms)}")
+        hint = "A term that starts later must be there from the start, as zero"
+        raise InputError(f"the task gave no loss term {name!r} in the first step.{suggest(name, terms)} {hint}")

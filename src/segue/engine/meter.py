@@ -31,7 +31,7 @@ class Meter:
 
     def add(self, step: int, name: str, value: Tensor | float, count: float = 1) -> None:
         """With a count of zero, the values are summed and not averaged."""
-        self._pending.append((step, name, value.detach() if isinstance(value, Tensor) else value, count, None))
+        self._pending.append((step, name, value.detach().clone() if isinstance(value, Tensor) else value, count, None))
 
     def add_loss(self, step: int, term: str, value: Tensor, count: float, weight: float) -> None:
         self._pending.append((step, term, value.detach(), count, weight))

@@ -21,6 +21,8 @@ from segue.runtime.runtime import outputs_of
 class StandardStep:
     """Accumulates over the micro-batches, transforms the gradients, and steps the optimizers."""
 
+    seeds_itself = True
+
     def __init__(self) -> None:
         self.terms: set[str] = set()
         """The loss terms seen so far."""
@@ -42,13 +44,15 @@ class StandardStep:
             if not type(optimizer).__module__.startswith("torch.optim"):
                 ctx.reseed("update", phase.name or "", index)  # It may draw, and then all processes must draw alike.
             if scaler:
-                scaler.step(optimizer)
+                # It refuses an optimizer without gradients, as after a batch in which nothing counts.
+                if any(each.grad is not None for group in optimizer.param_groups for each in group["params"]):
+                    scaler.step(optimizer)
             elif _needs_closure(type(optimizer).step):
                 optimizer.step(_closure(loss, gradients))
             elif not step_directly(optimizer):
                 optimizer.step()
         if scaler:
-            scaler.update()
+            scaler.update(None if any(each.grad is not None for each in phase.parameters) else scaler.get_scale())
         ctx.timer.lap("optimizer")
 
     def _gradients(

@@ -63,7 +63,7 @@ class Timer:
     def take(self, steps: int) -> dict[str, float]:
         """Milliseconds per step since the last call."""
         recent, self._recent = self._recent, Counter()
-        return {f"time/{part}_ms": 1000 * seconds / steps for part, seconds in recent.items()}
+        return {f"time/{part}_ms": 1000 * recent[part] / steps for part in _ADVICE if self.on}
 
     def report(self, steps: int) -> str:
         whole = sum(self.total.values())

@@ -1,5 +1,6 @@
 """The one model in memory, through which every client's weights pass."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -25,7 +26,8 @@ class Resident:
         self._places: dict[str, tuple[nn.Module, str]] = {}
         for key, tensor in task.state_dict(keep_vars=True).items():
             owner, _, name = key.rpartition(".")
-            if key not in frozen and id(tensor) not in seen and name != "_extra_state":
+            # A buffer with infinities is an attention mask, and constant.
+            if key not in frozen and id(tensor) not in seen and name != "_extra_state" and not tensor.isinf().any():
                 self._places[key] = task.get_submodule(owner), name
                 seen.add(id(tensor))
         self.local = [key for key in self._places if key in local or key.startswith(f"{ADDED}.")]
@@ -39,7 +41,8 @@ class Resident:
     @torch.no_grad()
     def put(self, weights: Weights) -> None:
         for key, tensor in weights.items():
-            getattr(*self._places[key]).copy_(tensor)
+            if key in self._places:  # A client's stored weights may be from before an accepted change.
+                getattr(*self._places[key]).copy_(tensor)
 
     def is_finite(self) -> bool:
         sums = [getattr(*place).detach().sum(dtype=torch.float32) for place in self._places.values()]
@@ -60,11 +63,14 @@ class Composition:
     """Lets a method compute the weights of the trainable linear and convolutional layers. No key changes."""
 
     def __init__(self, task: nn.Module) -> None:
-        kinds = nn.Linear | nn.modules.conv._ConvNd
+        uses = Counter(id(each) for _, each in task.named_parameters(remove_duplicate=False))
+        # Attention reads its output layer's weight without calling the layer.
+        bypassed = [each.out_proj for each in task.modules() if isinstance(each, nn.MultiheadAttention)]
         self.layers = {
             f"{name}.weight": module
             for name, module in task.named_modules()
-            if isinstance(module, kinds) and module.weight.requires_grad
+            if isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and module not in bypassed
+            if uses[id(module._parameters.get("weight"))] == 1 and module.weight.requires_grad
         }
         self.compose: Callable[[str, Tensor], Tensor] | None = None
         """From a key and the layer's own weight to the one that it uses. While None, the layers are as they were."""

@@ -17,6 +17,7 @@ from segue.engine.evaluation import evaluating
 from segue.engine.hooks import Hooks
 from segue.engine.loop import steps
 from segue.engine.meter import NonFinite
+from segue.errors import SegueError
 from segue.federated.method import Client, Message, Method, Reply, Server
 from segue.federated.resident import Resident
 from segue.federated.store import ClientStore, bytes_in
@@ -109,6 +110,8 @@ class Round:
             if dist.rank() == 0 and (amount or name != "left_out"):
                 ctx.log(name, amount, count=name == "clients")
         self.totals = {name: total + self._tally[name] for name, total in self.totals.items()}
+        if ctx.step + 1 == ctx.length and self.totals["left_out"] and not self.rounds.any():
+            raise SegueError(f"{ctx.stage}: every client was left out of every round, so nothing was trained")
 
     def task_index(self, client: int, rounds: int) -> int:
         """The task that a client trains on after so many rounds of its own."""
@@ -131,7 +134,7 @@ class Round:
 
     def _take_in(self, ctx: Context, client: int, visit: _Visit) -> Reply | None:
         before = self.task_index(client, self.rounds[client])
-        self.rounds[client] += 1
+        self.rounds[client] += visit.reply is not None  # A failed round must not end a task unremembered.
         stays = self.task_index(client, self.rounds[client]) == before
         self.positions[client] = (self.positions[client] + visit.steps) * stays
         self._tally["bytes_down"] += visit.bytes_down
@@ -155,7 +158,8 @@ class Round:
             clock = Clock(position + min(length, self.most_steps or length), stream.steps_per_epoch)
             ctx, ends = _ClientContext(outer, assignment, clock, position), self.task_index(number, rounds + 1) > index
             memory, data = saved.get("memory", {}), TaskData(stream)
-            client = Client(name, len(data), index, position == 0, ends, memory, self.resident, ctx, data)
+            starts = not rounds or self.task_index(number, rounds - 1) < index
+            client = Client(name, len(data), index, starts, ends, memory, self.resident, ctx, data)
             message = self._hand_over(client, saved)
             visit = _Visit(length, 0, bytes_in(message))
             batches = stream.batches(position, clock.total)
@@ -169,16 +173,19 @@ class Round:
                 ctx.meter.settle()
             except NonFinite as error:
                 visit.failure = error.what
+            except ValueError as error:
+                if client.samples > 1 or "more than 1 value per channel" not in str(error):
+                    raise
+                visit.failure = "BatchNorm cannot train on its one sample"
             outer.batch.parts = outer.batch.parts or ctx.batch.parts
             self._wind_up(client, stream, visit)
-        for optimizer in ctx.optimizers.values():
-            optimizer.state.clear()
-        ctx.optimization.clear_gradients()
+        _forget(ctx.optimization)
         return visit
 
     def _hand_over(self, client: Client, saved: dict[str, Any]) -> Message:
         ctx = client.ctx
         self.resident.put(self._start | saved.get("weights", {}))
+        _forget(ctx.optimization)
         ctx.optimization.load_state_dict(saved.get("optimizers", {}), moments_only=True)
         ctx.extra_losses = [lambda batch, ctx: self.method.loss(client)]
         if self.lifelong:
@@ -210,11 +217,15 @@ class Round:
         visit.state = {part: content for part, content in state.items() if content}
         visit.reply, visit.meter = Reply(client.name, client.samples, message), ctx.meter.state_dict()
 
+    def _kinds(self) -> list[Any]:
+        """If an accepted change alters these, the server starts afresh."""
+        return [type(self.method).__name__, type(self.server.optimizer).__name__, self.resident.shared]
+
     def state_dict(self) -> dict[str, Any]:
         optimizer = self.server.optimizer and self.server.optimizer.state_dict()["state"]
         counters = {"rounds": self.rounds, "positions": self.positions, "totals": self.totals}
         own = {"server": self.server.state, "optimizer": optimizer, "first_memory": self.first_memory}
-        return {"names": self.names, "clients": self.store.state_dict(), **counters, **own}
+        return {"kinds": self._kinds(), "names": self.names, "clients": self.store.state_dict(), **counters, **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """By name, so that accepted changes may add or remove clients."""
@@ -224,12 +235,20 @@ class Round:
                 getattr(self, counter)[number] = state[counter][saved[name]] if name in saved else 0
         self.totals, self.server.state, self.first_memory = state["totals"], state["server"], state["first_memory"]
         self.store.load_state_dict(state["clients"])
-        if self.server.optimizer:
+        if state["kinds"] != self._kinds():
+            self.server.state = {}
+        elif self.server.optimizer:
             groups = self.server.optimizer.state_dict()["param_groups"]
             self.server.optimizer.load_state_dict({"state": state["optimizer"] or {}, "param_groups": groups})
 
 
 _NO_HOOKS = Hooks({})
+
+
+def _forget(optimization: Optimizers) -> None:
+    optimization.clear_gradients()
+    for optimizer in optimization.named.values():
+        optimizer.state.clear()
 
 
 def _is_finite(message: Message) -> bool:

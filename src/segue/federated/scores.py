@@ -48,7 +48,8 @@ class ClientScores:
     def on_step_start(self, ctx: Context) -> None:
         if ctx.step == 0 and self._has_sequences():
             self.history["first"] = {
-                f"{client}/{task}/{metric}": score for _, client, task, metric, score in self._score(ctx, ["global"])
+                f"{self.rounds.names[client]}/{task}/{metric}": score
+                for _, client, task, metric, score in self._score(ctx, ["global"])
             }
 
     def run(self, ctx: Context) -> dict[str, Any]:
@@ -83,12 +84,13 @@ class ClientScores:
             return
         done, (first, before, best) = int(self.rounds.rounds[client]), self.history.values()
         reached, index = self.rounds.task_index(client, done - 1) if done else -1, names.index(task)
-        key = f"{client}/{task}/{metric}"
+        key = f"{self.rounds.names[client]}/{task}/{metric}"
         if index > reached:
             before[f"{model}/{key}"] = score
             return
+        seen = f"{model}/{key}" in best
         best[f"{model}/{key}"] = max(best.get(f"{model}/{key}", score), score)
-        if index < reached:
+        if index < reached and seen:
             yield f"forgetting/{metric}", best[f"{model}/{key}"] - score
         if index and f"{model}/{key}" in before and key in first:
             yield f"forward_transfer/{metric}", before[f"{model}/{key}"] - first[key]
@@ -103,6 +105,8 @@ class ClientScores:
                 for client in own:
                     weights = self.rounds.store.get(self.rounds.names[client]).get("weights", {})
                     for model in models:
+                        if ctx.step and not self.rounds.rounds[client] and (model == "local" or resident.local):
+                            continue  # It has no weights of its own yet.
                         keys = weights if model == "local" else weights.keys() & resident.local
                         resident.put(servers | {key: weights[key] for key in keys})
                         found += self._score_client(ctx, model, client)

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from segue import dist, trees
 from segue.data.batches import Batch, Cut, MicroBatch
 from segue.data.indexed import IndexedStream
 from segue.data.pipeline import Pipeline
+from segue.data.transforms import Rows, describe_input
 from segue.engine.context import Context
 from segue.engine.evaluation import evaluating
 from segue.randomness import reseed
@@ -37,9 +39,12 @@ class TaskData:
             yield from (part.data for part in batch.parts)
 
     def for_model(self, batch: Any) -> Any:
-        """After the batch transforms that do not draw for each sample, such as `normalize`."""
-        for transform in self._stream.pipeline.batch_transforms:
-            batch = batch if transform.takes_rows else transform(batch)
+        """After the batch transforms, of which those that draw for each sample count only if they change its size."""
+        pipeline, size = self._stream.pipeline, len(trees.tensors(batch)[0])
+        for transform in pipeline.batch_transforms:
+            if not transform.mixes:
+                changed = transform(batch, Rows(torch.arange(size), size, pipeline.device))
+                batch = batch if transform.takes_rows and describe_input(changed) == describe_input(batch) else changed
         return batch
 
     def some(self, count: int) -> list[Any]:
@@ -98,11 +103,36 @@ def with_replay(batches: Iterator[Batch], method: Lifelong, pipeline: Pipeline) 
         yield batch
 
 
+def try_out(method: Lifelong, ctx: Context, stream: IndexedStream) -> None:
+    """On a few samples, what would otherwise fail only once a whole task has trained."""
+    before, data = method.state_dict(), TaskData(stream)
+    with dist.alone(), evaluating(ctx.task), ctx.meter.muted(True):
+        method.load_state_dict({})
+        method.remember(ctx, data.only(np.arange(min(len(data), 2))))
+        if (old := method.replay(1)) is not None:
+            trees.concatenate([old, next(data.only(np.array([len(data) - 1])).batches())], fields=True)
+    method.load_state_dict(before)
+
+
 class AcrossStages:
-    """The hook that makes a stage's end a task's."""
+    """The hook that makes a stage's end a task's. If the stage is then extended, that end is taken back."""
 
     def __init__(self, method: Lifelong, stream: IndexedStream) -> None:
         self.method, self.stream = method, stream
+        self.before: dict[str, Any] | None = None
+
+    def on_step_start(self, ctx: Context) -> None:
+        if self.before is not None:
+            self.method.load_state_dict(self.before)
+            self.before = None
 
     def on_stage_end(self, ctx: Context) -> None:
+        self.on_step_start(ctx)
+        self.before = dict(self.method.state_dict())
         end_task(self.method, ctx, self.stream)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"before": self.before}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.before = state["before"]

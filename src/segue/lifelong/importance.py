@@ -1,6 +1,7 @@
 """How much each weight matters to a task."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -22,8 +23,10 @@ def mean_gradients(
     """The mean of `then(gradient of value(sample))`. It goes sample by sample, since a batch's gradients cancel."""
     parameters = trained(task)
     totals = {name: torch.zeros_like(each) for name, each in parameters.items()}
+    recurrent = any(isinstance(each, nn.RNNBase) for each in task.modules())  # cuDNN's have no gradient in evaluation.
     for sample in samples:
-        gradients = torch.autograd.grad(value(sample), list(parameters.values()), allow_unused=True)
+        with torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext():
+            gradients = torch.autograd.grad(value(sample), list(parameters.values()), allow_unused=True)
         for total, gradient in zip(totals.values(), gradients, strict=True):
             if gradient is not None:
                 total += then(gradient)

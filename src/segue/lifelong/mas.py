@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from segue import trees
 from segue.data.transforms import input_of
 from segue.engine.context import Context
 from segue.lifelong.ewc import EWC
@@ -17,6 +18,7 @@ class MAS(EWC):
     term = "mas"
 
     def importance(self, ctx: Context, samples: list[Any]) -> dict[str, Tensor]:
-        return mean_gradients(
-            ctx.task, samples, lambda each: ctx.task.predict(input_of(each)).square().sum(), torch.abs
-        )
+        def squared_norm(sample: Any) -> Any:
+            return sum(output.square().sum() for output in trees.tensors(ctx.task.predict(input_of(sample))))
+
+        return mean_gradients(ctx.task, samples, squared_norm, torch.abs)

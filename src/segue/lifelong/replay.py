@@ -13,6 +13,7 @@ from segue.data.transforms import target_of
 from segue.engine.context import Context
 from segue.errors import InputError
 from segue.lifelong.base import Lifelong, TaskData
+from segue.notices import warn
 
 
 class Replay(Lifelong):
@@ -30,6 +31,8 @@ class Replay(Lifelong):
         sizes, groups = self.state.get("sizes", []), list(self.choose(ctx, data))
         count = len(sizes) + len(groups)
         room = [self.memory // count + (index < self.memory % count) for index in range(count)]
+        if count > self.memory:
+            warn(f"a memory of {self.memory} has no room for the latest {count - self.memory} of {count} classes")
         # The spare places go to the first groups, so a group's room never grows back.
         kept = [min(size, most) for size, most in zip([*sizes, *map(len, groups)], room, strict=True)]
         old = [

@@ -15,11 +15,14 @@ from segue.extras import require
 
 class _Tracker:
     def start(self, ctx: Context) -> None:
-        self.run = ctx.run
+        self.run, self._ctx = ctx.run, ctx
         self.open(ctx.run.steps_before + ctx.step)
 
     def open(self, step: int) -> None:
         raise NotImplementedError
+
+    def outcome(self) -> str:
+        return "FINISHED" if self._ctx.finished else "KILLED" if self._ctx.pausing else "FAILED"
 
     def numbers(self, line: dict[str, Any]) -> tuple[dict[str, float], int]:
         """What can be plotted, and the step counted through all stages."""
@@ -28,7 +31,7 @@ class _Tracker:
 
 
 class TensorBoard(_Tracker):
-    """Writes event files into `folder`, by default `tensorboard` in the run's own."""
+    """Writes event files into the run's `tensorboard` folder, or into one of its own under `folder`."""
 
     def __init__(self, folder: Path | None = None) -> None:
         require("tensorboard")
@@ -37,8 +40,13 @@ class TensorBoard(_Tracker):
     def open(self, step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
+        folder = (
+            self.folder / f"{self.run.folder.name}-{self.run.id[:8]}"
+            if self.folder
+            else self.run.folder / "tensorboard"
+        )
         # What a killed process wrote beyond its last checkpoint is written again.
-        self.writer = SummaryWriter(str(self.folder or self.run.folder / "tensorboard"), purge_step=step + 1)
+        self.writer = SummaryWriter(str(folder), purge_step=step + 1)
 
     def log(self, line: dict[str, Any]) -> None:
         numbers, step = self.numbers(line)
@@ -75,7 +83,7 @@ class WandB(_Tracker):
         self.tracked.log({name: self.wandb.Image(image), "global_step": self.run.steps_before + step})
 
     def close(self) -> None:
-        self.tracked.finish()
+        self.tracked.finish({"FINISHED": 0, "KILLED": 75, "FAILED": 1}[self.outcome()])
 
 
 class MLflow(_Tracker):
@@ -109,7 +117,7 @@ class MLflow(_Tracker):
         self.client.log_image(self.id, image, f"{_for_mlflow(name)}/step-{self.run.steps_before + step}.png")
 
     def close(self) -> None:
-        self.client.set_terminated(self.id)
+        self.client.set_terminated(self.id, self.outcome())
 
 
 def _for_mlflow(name: str) -> str:

@@ -179,12 +179,10 @@ def _build(spec: Any, groups: list[Group], builder: Builder) -> torch.optim.Opti
 
 
 def _can_fuse(spec: Spec, parameters: list[nn.Parameter]) -> bool:
-    """On the CPU only Adam gains enough from a fused kernel."""
-    device = parameters[0].device.type
-    fusable = [torch.optim.Adam, torch.optim.AdamW, *([torch.optim.SGD] if device == "cuda" else [])]
+    """torch's fused SGD is left out: it takes uninitialised memory for momentum if its first step is skipped."""
     chosen_by_hand = {"foreach", "capturable", "differentiable"} & spec.arguments.keys()
-    floating = all(parameter.is_floating_point() for parameter in parameters)
-    return spec.factory in fusable and device in ("cpu", "cuda") and floating and not chosen_by_hand
+    suitable = all(each.is_floating_point() and each.device.type in ("cpu", "cuda") for each in parameters)
+    return spec.factory in (torch.optim.Adam, torch.optim.AdamW) and suitable and not chosen_by_hand
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

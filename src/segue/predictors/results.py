@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from segue import pictures, trees
-from segue.datasets.images import read_image
+from segue.datasets.images import SUFFIXES, read_image
 from segue.errors import InputError
 from segue.files import unused
 
@@ -37,7 +37,9 @@ def masks(run: Any, sources: list[Any]) -> Results:
     """A mask whose pixels are class numbers, at the image's own size unless the run crops, and each class's share."""
     names = dict(enumerate(run.classes or ()))
     for source, chances in run.outputs(sources, _probabilities):
-        if isinstance(source, Path | Image.Image) and not run.preprocessing.crops:
+        if (
+            isinstance(source, Image.Image) or getattr(source, "suffix", "").lower() in SUFFIXES
+        ) and not run.preprocessing.crops:
             size = read_image(source).size[::-1]
             scale = min(1, (2**26 / (len(chances) * size[0] * size[1])) ** 0.5)  # A bound on the memory.
             chances = functional.interpolate(chances[None], [round(scale * n) for n in size], mode="bilinear")[0]
@@ -67,7 +69,11 @@ def continuation(run: Any, sources: list[Any], tokens: PositiveInt = 50) -> Resu
         prompt = ids[None, -max(room, 1) :].to(run.device)
         if not prompt.numel():
             raise InputError(f"{source} is empty, so there is nothing to continue")
-        options = {"max_new_tokens": tokens, "do_sample": False, "pad_token_id": run.model.config.eos_token_id}
+        options = {
+            "max_new_tokens": tokens,
+            "do_sample": False,
+            "pad_token_id": (trees.leaves(run.model.config.eos_token_id) or [0])[0],
+        }
         generated = run.model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
         yield _named(source) | {"text": run.preprocessing.reader.decode(generated[0, prompt.shape[1] :])}
 

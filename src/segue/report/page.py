@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 from jinja2 import Environment, PackageLoader
 from PIL import Image
 
@@ -86,7 +87,7 @@ def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 def _plots(runs: list[History]) -> dict[str, Any]:
     keys = list(dict.fromkeys(key for run in runs for key in run.curves if _CLIENTS not in key))
-    keys = [key for key in keys if not _is_lone_term(key, keys) and not key.endswith("_ms")]
+    keys = [key for key in keys if not _is_lone_term(key, keys) and not _is_time(key)]
     keys.sort(key=lambda key: (key != "train/loss", key.startswith("time/"), key.startswith("train/"), key == "lr"))
     alike = all(run.starts == runs[0].starts and run.restarts == runs[0].restarts for run in runs)
     plots = [
@@ -101,7 +102,7 @@ def _plots(runs: list[History]) -> dict[str, Any]:
 def _details(run: History, index: int) -> dict[str, Any]:
     last = next(reversed(run.starts), None)
     plots = [*_client_plots(run), *(_tables(run, last) if last else ())]
-    if split := {key[5:-3]: float(curve[1].mean()) for key, curve in run.curves.items() if key.endswith("_ms")}:
+    if split := {key[5:-3]: _per_step(*curve) for key, curve in run.curves.items() if _is_time(key)}:
         plots.append(figures.bars("Where the time goes", split, "ms per step"))
     stages = run.status["stages"]
     names = list(dict.fromkeys(key for stage in stages.values() for key in _headline(stage["metrics"])))
@@ -124,6 +125,15 @@ def _details(run: History, index: int) -> dict[str, Any]:
         "pictures": list(_pictures(run.folder.stage(last))) if last else [],
         "config": to_yaml(run.folder.config()),
     }
+
+
+def _is_time(key: str) -> bool:
+    return key.startswith("time/") and key.endswith("_ms")
+
+
+def _per_step(steps: np.ndarray, values: np.ndarray) -> float:
+    """Each line stands for the steps since the one before."""
+    return float(np.average(values, weights=np.diff(steps, prepend=0).clip(min=1)))
 
 
 def _tables(run: History, stage: str) -> Iterator[str]:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from segue import dist
-from segue.checkpoint.manifest import Checkpoint
+from segue.checkpoint.manifest import Checkpoint, steps_in
 from segue.checkpoint.reading import read
 from segue.config.building import Builder
 from segue.config.loading import Stage
@@ -28,7 +28,7 @@ from segue.engine.step import StandardStep
 from segue.engine.task import Task, overrides
 from segue.engine.timer import Timer
 from segue.errors import InputError, SegueError, describe
-from segue.lifelong.base import AcrossStages, Lifelong, with_replay
+from segue.lifelong.base import AcrossStages, Lifelong, try_out, with_replay
 from segue.loggers.console import Console
 from segue.notices import say, warn
 from segue.optim import freezing
@@ -150,6 +150,9 @@ class Training:
             self.ctx.extra_losses.append(lifelong.loss)
         return lifelong
 
+    def _some_stream(self) -> Any:
+        return self.streams["train"]
+
     def _engine_hooks(self) -> dict[str, Any]:
         stream: Any = self.streams["train"]
         return {"lifelong": AcrossStages(self.lifelong, stream)} if self.lifelong else {}
@@ -188,7 +191,8 @@ class Training:
         return clock
 
     def _task(self) -> Task:
-        task = self.builder.build(self.stage.settings.task)
+        with dist.rank_zero_first():
+            task = self.builder.build(self.stage.settings.task)
         if not isinstance(task, Task):
             raise self.stage.error(
                 ("task",), f"a {type(task).__name__} is no segue.Task; a network goes in `task.model`"
@@ -229,14 +233,18 @@ class Training:
 
     def _carry_beside_weights(self, source: Checkpoint, carried: set[str]) -> None:
         keep = self.stage.settings.keep_optimizer
-        names = ["average"] * bool(self.average) + ["optimizers"] * keep + ["lifelong"] * bool(self.lifelong)
+        names = ["average"] * bool(self.average) + ["optimizers"] * keep
         state = read(source, names, self.ctx.runtime.place, verified=True) if names else {}
         if self.average:
             self.average.load_state_dict(
                 {key: value for key, value in state.get("average", {}).items() if key in carried}
             )
-        if self.lifelong and "lifelong" in state:
-            self.lifelong.load_state_dict(state["lifelong"])
+        if self.lifelong:  # A task is remembered at its stage's end, wherever the weights come from.
+            last = Checkpoint(source.stage, max(steps_in(source.stage)))
+            remembered = read(last, ["lifelong"], self.ctx.runtime.place)
+            self.lifelong.load_state_dict(remembered.get("lifelong", {}))
+            if not remembered and not self.stage.settings.federation:
+                warn(f"{source.stage.name} was not a central stage with `lifelong`, so its task is not remembered")
         if keep:
             for saved in state["optimizers"].values():
                 saved["shapes"] = {key: shape if key in carried else None for key, shape in saved["shapes"].items()}
@@ -289,6 +297,11 @@ class Training:
                 if isinstance(error, SegueError) and str(error).startswith("data."):
                     raise
                 raise self.stage.error(("data", name), f"evaluating one batch failed: {describe(error)}") from error
+        if self.lifelong:
+            try:
+                try_out(self.lifelong, self.ctx, self._some_stream())
+            except Exception as error:
+                raise self.stage.error(("lifelong",), f"remembering a few samples failed: {describe(error)}") from error
         for path, part in {("evaluate", "best"): self.best, **self.listeners}.items():
             if hasattr(part, "check"):
                 with self.stage.at(*path):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import nn
 from torch.utils.data import Subset
 
 from segue import dist
@@ -24,6 +25,7 @@ from segue.federated.method import Method, Server
 from segue.federated.resident import ADDED, Resident, keys_matching
 from segue.federated.rounds import Assignment, Round
 from segue.federated.scores import ClientScores, Tests
+from segue.notices import warn
 from segue.optim.optimizers import Optimizers
 from segue.randomness import reseed
 from segue.run.assembly import Start, Training
@@ -110,6 +112,7 @@ class FederatedTraining(Training):
             local = keys_matching(ctx.task, federation.local)
         with self.stage.at("federation", "method"):
             resident = Resident(ctx.task, {*local, *self.method.local(ctx.task)})
+        self._has_vector_norm = any(isinstance(each, nn.BatchNorm1d) and each.training for each in ctx.task.modules())
         chosen = federation.server_optimizer
         server = Server(
             resident,
@@ -122,9 +125,18 @@ class FederatedTraining(Training):
             raise self.stage.error(
                 ("federation",), "clients have several tasks; say in `rounds_per_task` when they move on"
             )
+        if (
+            self.stage.settings.lifelong
+            and not self.lifelong.state
+            and all(len(tasks) == 1 for tasks in clients.values())
+        ):  # type: ignore[union-attr]
+            warn("`lifelong` has nothing to remember: no client has a second task, and no central stage left a memory")
         step = Round(ctx, federation, clients, self.method, self.lifelong, resident, server, self.client_step)
         self._undo.callback(step.store.close)
         return step
+
+    def _some_stream(self) -> Any:
+        return next(iter(self.step.clients.values()))[0].open_stream()
 
     def _standard_step(self) -> StandardStep | None:
         """If every client dropped out, no term has been seen yet."""
@@ -177,6 +189,8 @@ class FederatedTraining(Training):
             Cut(split.batch_size, split.micro_batch_size),
             split.drop_last and len(dataset) >= split.batch_size,
         )
+        # BatchNorm cannot train on one vector, and among many clients some epoch will end with one.
+        drop_last |= self._has_vector_norm and len(dataset) % split.batch_size == 1 < len(dataset)
         with self.stage.at(*path):
             seed = stream_seed(self.stage, TRAIN, seed)
             return make_stream(dotted(path), split, dataset, self.builder, cut, seed, self.ctx.device, drop_last)

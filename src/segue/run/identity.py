@@ -52,9 +52,10 @@ def circumstances(settings: Settings) -> str:
     """A digest of what is no part of the identity, but still changes a stage's scores, its log or its last bits."""
     runtime, micro_batch_size = settings.runtime, settings.data.train.micro_batch_size
     switches = [runtime.device, runtime.compile, runtime.channels_last, runtime.deterministic, render(runtime.strategy)]
-    return digest(
-        _observation(settings), render(settings.federation), str(settings.log.every), micro_batch_size, switches
-    )
+    # A fingerprint cannot tell two copies of a dataset with other content apart, so here their places count.
+    data = [render(value) for path, value in walk(settings.data) if path[-1:] == ("dataset",)]
+    scoring = _observation(settings), str(settings.log.every)
+    return digest(scoring, data, render(settings.federation), micro_batch_size, switches)
 
 
 def has_method(component: Any, name: str) -> bool:

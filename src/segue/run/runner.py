@@ -48,13 +48,13 @@ def run(config: Config, out: Path, options: Options) -> tuple[Path, dict[str, An
     for flag, name in (("--redo", options.redo), ("--until", options.until)):
         if name is not None and name not in names:
             raise InputError(f"{flag}: the config has no stage {name!r}.{suggest(name, names)}")
-    if int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)):
-        options.redo = None  # The first attempt did that, and this one continues it.
     if options.new and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         raise InputError("with --new, each of torchrun's restarts would begin another run; name a folder with --out")
     with config.stages[0].at("runtime", "device"):
         device = pick_device(config.stages[0].settings.runtime.device)
     with preserved(), handling_signals(stops.on_signal), joined(device):
+        if any(dist.all_gather(int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)))):
+            options.redo = None  # The first attempt did that, and this one continues it.
         folder = RunFolder(dist.broadcast(dated(out) if options.new else out))
         with folder.claimed() if dist.rank() == 0 else nullcontext():
             dist.barrier()
@@ -170,7 +170,10 @@ class _Run:
             "precision": start.precision,
             "processes": dist.size(),
             "threads": settings.runtime.threads or (before["threads"] if same_launch else self.threads),
-            "circumstances": identity.circumstances(settings),
+            "circumstances": identity.digest(
+                identity.circumstances(settings),
+                planned.parent and self.folder.record(planned.parent[0])["circumstances"],
+            ),
         }
         if checkpoint is None:
             parent = (

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from segue import trees
+from segue import dist, trees
 from segue.checkpoint.writing import encode_state
 from segue.config.nodes import dotted
 from segue.data.iterable import IterableStream
@@ -29,11 +29,12 @@ class State:
             "lifelong": training.lifelong if training.streams else None,  # In a federation, each client has its own.
             **{dotted(path): part for path, part in (training.schedules | training.listeners).items()},
             **{f"gradient_transforms.{i}": each for i, each in enumerate(ctx.optimization.gradient_transforms)},
+            "lifelong.before": training.hooks.named.get("lifelong"),
             **further,
         }
         for stream in training.streams.values():
             name = stream.pipeline.name
-            parts[name] = stream if isinstance(stream, IterableStream) else None
+            parts[name], parts[f"{name}.collate"] = stream, stream.pipeline.collate
             parts[f"{name}.dataset"] = None if isinstance(stream, IterableStream) else stream.dataset
             for key in ("transforms", "batch_transforms"):
                 parts |= {f"{name}.{key}.{i}": each.transform for i, each in enumerate(getattr(stream.pipeline, key))}
@@ -70,9 +71,12 @@ class _MetricsInside:
         self.metrics: dict[str, Any] = {name: each for name, each in task.named_modules() if isinstance(each, base)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: {"_update_count": each.update_count, **each.metric_state} for name, each in self.metrics.items()}
+        """By rank, since each has seen its own samples."""
+        own = {name: {"_update_count": each.update_count, **each.metric_state} for name, each in self.metrics.items()}
+        return {"ranks": dist.all_gather(own) if own else []}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        state = saved["ranks"][dist.rank()] if dist.rank() < len(saved["ranks"]) else {}
         for name in state.keys() & self.metrics.keys():
             for key, value in trees.to_device(state[name], self.metrics[name].device).items():
                 setattr(self.metrics[name], key, value)

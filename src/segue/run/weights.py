@@ -51,7 +51,9 @@ def carry(task: nn.Module, source: Checkpoint, task_now: Any, classes: list[str]
         fits = all(key in saved and _shape(saved[key]) == _shape(own[key]) for key in keys)
         if layer.partition(".")[0] in changed or (changed and not layer):
             # Class weights and a frozen teacher come from the spec, so a new spec's must not be overwritten.
-            learnt = [key for key in keys if key not in frozen and (key in parameters or "running_" in key)]
+            # A model that is now built frozen, as under LoRA, still stands on what the stage before trained.
+            moving = [key for key in keys if key not in frozen or key.startswith("model.")]
+            learnt = [key for key in moving if key in parameters or "running_" in key]
             keys = learnt if not layer else keys if learnt else []
         taken.update(keys if fits else ())
         if grows and not fits and all(key in saved and _has_grown(saved[key], own[key], rows) for key in keys) and keys:

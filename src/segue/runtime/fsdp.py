@@ -1,6 +1,7 @@
 """Sharded data parallelism on torch's `fully_shard`."""
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class FSDP(Parallel):
     lockstep = True
 
     def __init__(self, wrap: list[str] | None = None, sync_every_pass: bool = False) -> None:
-        self.wrap, self.sync_every_pass = wrap, sync_every_pass
+        self.wrap, self.sync_every_pass, self._inside = wrap, sync_every_pass, False
 
     def prepare(self, task: nn.Module, device: torch.device) -> None:
         for name, parameter in task.named_parameters():
@@ -38,9 +39,21 @@ class FSDP(Parallel):
             fully_shard(units[name], mesh=mesh)
         self._task: Any = fully_shard(task, mesh=mesh, reshard_after_forward=True)
         for method in ("loss", "evaluate", "predict"):
+            plain = getattr(task, method)
             register_fsdp_forward_method(task, method)
+            setattr(task, method, partial(self._outermost, plain, getattr(task, method)))
         self._parameters = dict(task.named_parameters(remove_duplicate=False))
         self.watch_buffers(task)
+
+    def _outermost(self, plain: Any, gathering: Any, *arguments: Any, **named: Any) -> Any:
+        """When `loss` calls `predict`, the weights must stay gathered until `loss` returns."""
+        if self._inside:
+            return plain(*arguments, **named)
+        self._inside = True
+        try:
+            return gathering(*arguments, **named)
+        finally:
+            self._inside = False
 
     def start_pass(self, last: bool) -> None:
         self._task.set_requires_gradient_sync(last or self.sync_every_pass)

@@ -1,6 +1,8 @@
 """Joining the other processes of a run, sharing the cores with them, and failing together."""
 
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -11,6 +13,7 @@ import torch
 import torch.distributed as torch_dist
 
 from segue import dist
+from segue.errors import Stopped
 from segue.runtime.launch import RENDEZVOUS
 
 
@@ -29,8 +32,7 @@ def joined(device: torch.device) -> Iterator[None]:
             os.environ.get(RENDEZVOUS, "env://"), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         )
     )
-    # torchrun's store outlives a restart, and still holds the addresses of the processes that died.
-    store = torch_dist.PrefixStore(f"segue/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store = torch_dist.PrefixStore(_fresh_prefix(store, rank, size), store)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     backend = "nccl" if device.type == "cuda" else "gloo"
@@ -46,10 +48,25 @@ def joined(device: torch.device) -> Iterator[None]:
         if first:
             raise
         raise ReportedElsewhere(getattr(error, "exit_status", 1)) from error
-    except SystemExit:
+    except Stopped:
         _leave()
         raise
     _leave()
+
+
+def _fresh_prefix(store: Any, rank: int, size: int) -> str:
+    """torchrun's store outlives a restart with dead processes' addresses, and its nodes count restarts apart."""
+    own = f"segue/{uuid.uuid4().hex}"
+    if rank:
+        store.set(f"segue/asking/{rank}", own)
+        prefix = store.get(own).decode()
+        store.add(f"{prefix}/answered", 1)
+        return prefix
+    while store.add(f"{own}/answered", 0) < size - 1:
+        for other in range(1, size):
+            store.set(store.get(f"segue/asking/{other}").decode(), own)
+        time.sleep(0.05)
+    return own
 
 
 def _leave() -> None:

@@ -1,5 +1,7 @@
 """A class for each pixel."""
 
+import inspect
+from functools import partial
 from typing import Any
 
 from pydantic import PositiveInt
@@ -17,7 +19,10 @@ _IGNORED = -100
 
 
 class Segmentation(Supervised):
-    """On (image, mask) samples, with cross-entropy, `miou` and pixel `accuracy`. `ignore_index` counts nowhere."""
+    """On (image, mask) samples, with cross-entropy, `miou` and pixel `accuracy`.
+
+    `ignore_index` counts nowhere. It is that of the losses if they state one, and otherwise 255.
+    """
 
     predictor = "masks"
 
@@ -25,23 +30,35 @@ class Segmentation(Supervised):
         self,
         model: nn.Module,
         losses: dict[str, Loss] | None = None,
-        ignore_index: int = 255,
+        ignore_index: int | None = None,
         num_classes: PositiveInt | None = None,
     ) -> None:
-        super().__init__(model, losses or {"ce": nn.CrossEntropyLoss()})
-        self.ignore_index, self.num_classes = ignore_index, num_classes
-        stated = [getattr(loss, "ignore_index", _IGNORED) for loss in self.terms.values()]
-        if len(set(stated)) > 1:
-            raise InputError("the losses differ in `ignore_index`; set it on the task alone")
-        self._marker = stated[0]
+        losses = dict(losses or {"ce": nn.CrossEntropyLoss()})
+        own = {
+            name: getattr(loss, "keywords", vars(loss)).get("ignore_index", _IGNORED) for name, loss in losses.items()
+        }
+        stated = {ignore_index, *own.values()} - {None, _IGNORED}
+        if len(stated) > 1:
+            raise InputError("the task and its losses differ in `ignore_index`; set it on the task alone")
+        self.ignore_index, self.num_classes = next(iter(stated), ignore_index or 255), num_classes
+        for name, loss in losses.items():
+            if hasattr(loss, "ignore_index"):
+                loss.ignore_index = self.ignore_index
+            elif isinstance(loss, partial) and "ignore_index" in inspect.signature(loss).parameters:
+                losses[name] = partial(loss, ignore_index=self.ignore_index)
+        super().__init__(model, losses)
 
     def pair(self, batch: Any) -> tuple[Tensor, Tensor]:
         images, targets = super().pair(batch)
         targets = (targets.squeeze(1) if targets.ndim == images.ndim else targets).long()
-        targets = targets.masked_fill((targets == self.ignore_index) | (targets == _IGNORED), self._marker)
-        if self.num_classes and targets.is_cpu and ((targets >= self.num_classes) & (targets != self._marker)).any():
+        targets = targets.masked_fill(targets == _IGNORED, self.ignore_index)
+        if (
+            self.num_classes
+            and targets.is_cpu
+            and ((targets >= self.num_classes) & (targets != self.ignore_index)).any()
+        ):
             raise InputError(
-                f"a mask has the value {int(targets[targets != self._marker].max())}, and there are "
+                f"a mask has the value {int(targets[targets != self.ignore_index].max())}, and there are "
                 f"{self.num_classes} classes. Its pixels must be class numbers or task.ignore_index"
             )
         return images, targets
@@ -51,7 +68,7 @@ class Segmentation(Supervised):
         return resized(outputs if isinstance(outputs, Tensor) else outputs["out"], batch)  # torchvision's give a dict.
 
     def default_metrics(self) -> dict[str, Any]:
-        return {"miou": MeanIoU(self._marker), "accuracy": Accuracy(ignore_index=self._marker)}
+        return {"miou": MeanIoU(self.ignore_index), "accuracy": Accuracy(ignore_index=self.ignore_index)}
 
     def default_visualizers(self) -> dict[str, Any]:
         return {"masks": masks}

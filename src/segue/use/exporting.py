@@ -83,8 +83,10 @@ def _random(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 def _difference(pairs: list[tuple[Tensor, Tensor]]) -> float:
     worst = 0.0
     for expected, got in pairs:
-        gap = float((expected.double() - got.double()).abs().max()) if expected.shape == got.shape else float("inf")
-        if not gap <= _TOLERANCE * max(float(expected.double().abs().max()), 1):
+        gap, expected = float("inf"), expected.double()
+        if expected.shape == got.shape:
+            gap = float((expected - got).where(expected != got, 0).abs().max())  # Masks hold infinities.
+        if not gap <= _TOLERANCE * max(float(expected.nan_to_num(0, 0, 0).abs().max()), 1):
             raise SegueError(f"the exported outputs differ from the model's by {gap:.3g}, so nothing was written")
         worst = max(worst, gap)
     return worst

@@ -4,16 +4,21 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file
 
 from segue import trees
+from segue.checkpoint.encoding import OnDisk
 from segue.checkpoint.manifest import Checkpoint, steps_in
+from segue.checkpoint.parts import read_part
 from segue.checkpoint.reading import read
 from segue.config.building import Builder
 from segue.config.loading import load
 from segue.config.spec import Spec, walk
 from segue.engine.task import Task, model_of
-from segue.errors import InputError, describe
+from segue.errors import InputError, describe, suggest
+from segue.federated.method import Method
+from segue.notices import warn
 from segue.randomness import reseed
 from segue.run.folder import MODEL, find_checkpoint, split_address
 
@@ -23,7 +28,9 @@ _ONLY_FOR_TRAINING = ("hooks", "loggers", "evaluate", "restrictions", "start_fro
 class Opened:
     """`address` is `RUN`, `RUN:best`, `RUN:stage` or `RUN:stage:step`."""
 
-    def __init__(self, address: str | Path, overrides: Iterable[str] = (), weights: str | None = None) -> None:
+    def __init__(
+        self, address: str | Path, overrides: Iterable[str] = (), weights: str | None = None, client: str | None = None
+    ) -> None:
         self.folder, parts = split_address(str(address))
         started = self.folder.started()
         name = parts[0] if parts else started[-1] if started else ""
@@ -34,6 +41,7 @@ class Opened:
             self.checkpoint = find_checkpoint(self.folder, parts)
         name = self.checkpoint.stage.name
         self.record = self.folder.record(name)
+        self.client = client
         self.weights = weights or self.record["weights"]
         self.classes: list[str] | None = self.record["facts"]["classes"]
         self.input: dict[str, Any] = {}
@@ -43,6 +51,8 @@ class Opened:
         self.builder = Builder(self.stage.settings.seed, reseed)
 
     def build_task(self) -> Task:
+        if self._has_local_weights() and not self.client:
+            warn("what stays with each client is untrained in the global model; choose a `client`")
         for _, spec in walk(self.stage.settings.task):
             for argument in getattr(spec.factory, "first_weights", ()) if isinstance(spec, Spec) else ():
                 spec.arguments.pop(argument, None)  # They would be downloaded, only to be replaced.
@@ -52,6 +62,9 @@ class Opened:
         stage = self.checkpoint.stage
         if not self.checkpoint.folder.exists() and not steps_in(stage) and self.weights == self.record["weights"]:
             module, state = model_of(task), load_file(stage / MODEL)
+            inner = set(map(id, module.parameters()))
+            if lost := [key for key, each in task.named_parameters() if each.requires_grad and id(each) not in inner]:
+                warn(f"{stage} has no checkpoint left, so these are untrained: {', '.join(lost[:5])}")
             self.input = self.folder.result(stage.name)["input"] or {}
         else:
             saved = read(self.checkpoint, ["task", "average", "books"])
@@ -59,6 +72,7 @@ class Opened:
                 raise InputError(f"{stage.name} kept no average of its weights")
             module, state = task, saved["task"] | (saved["average"] if self.weights == "average" else {})
             self.input = saved["books"]["input"] or {}
+        state |= self._clients_weights() if self.client else {}
         own = module.state_dict()
         # A federated method may have added parameters of its own.
         state = {key: value for key, value in state.items() if key in own or not key.startswith("federated.")}
@@ -66,6 +80,23 @@ class Opened:
             module.load_state_dict(state)
         except RuntimeError as error:
             raise InputError(f"the weights of {stage} do not fit the task: {describe(error)}") from error
+
+    def _has_local_weights(self) -> bool:
+        federation = self.stage.settings.federation
+        method = getattr(federation and federation.method, "factory", Method)
+        own = isinstance(method, type) and issubclass(method, Method) and method.local is not Method.local
+        return bool(federation and (federation.local or own))
+
+    def _clients_weights(self) -> dict[str, Any]:
+        if (federation := self.stage.settings.federation) is None:
+            raise InputError(f"{self.stage.name} is not federated, so it has no clients")
+        if getattr(getattr(federation.method, "factory", Method), "scoring", Method.scoring) is not Method.scoring:
+            raise InputError("this method's local models differ by task, and only `segue eval` can use them")
+        saved = read(self.checkpoint, ["loop"])["loop"]
+        if self.client not in saved["names"]:
+            raise InputError(f"there is no client {self.client!r}.{suggest(self.client, saved['names'])}")
+        state = saved["clients"].get(self.client, {})
+        return (read_part(state, torch.device("cpu")) if isinstance(state, OnDisk) else state).get("weights", {})
 
     def _settings(self, name: str) -> dict[str, Any]:
         whole = self.folder.config()

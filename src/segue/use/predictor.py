@@ -15,6 +15,7 @@ from segue.data.pipeline import UNREADABLE
 from segue.datasets.images import images_in
 from segue.engine.task import model_of
 from segue.errors import InputError, SegueError, describe
+from segue.notices import warn
 from segue.randomness import preserved
 from segue.runtime.device import Precision, pick_device, pick_precision
 from segue.use.opening import Opened
@@ -34,13 +35,14 @@ class Predictor:
         opened.load_weights(self.task)
         self.task.to(self.device).eval()
         self.model, self.classes, self.input = model_of(self.task), opened.classes, opened.input
-        self.preprocessing = Preprocessing(opened, split, self.device)
+        self.preprocessing = Preprocessing(opened, split, self.device, self.task.predictor == "masks")
         self.tta = False
         self.out: Path | None = None
         self._precision = Precision(pick_precision(settings.runtime.precision, self.device), self.device)
         self._results = opened.builder.build(settings.predictor) or registry.lookup("predictor", self.task.predictor)
         self._results = self._results() if isinstance(self._results, type) else self._results
         self._unreadable: list[str] = []
+        self._warned = self.task.predictor == "masks" or not self.input
         self._takes_clips = len(self.input.get("shape", ())) == 4
 
     def __call__(
@@ -79,9 +81,11 @@ class Predictor:
     def samples(self, sources: list[Any]) -> Iterator[tuple[Any, Any]]:
         for source in sources:
             try:
-                yield source, self.preprocessing.sample(source)
+                inputs = self.preprocessing.read(source)
             except UNREADABLE as error:
                 self._unreadable.append(f"cannot read {source}: {getattr(error, 'strerror', None) or error}")
+            else:
+                yield source, self.preprocessing.sample(inputs)
 
     def _forward(self, waiting: list[tuple[Any, Any]], then: Callable[[Any], Any]) -> Iterator[tuple[Any, Any]]:
         sources, samples = zip(*waiting, strict=True)
@@ -97,13 +101,20 @@ class Predictor:
                 for each in sources
             ]
             return
+        if (
+            isinstance(inputs, Tensor)
+            and not self._warned
+            and list(inputs.shape[1:]) != (usual := self.input.get("shape"))
+        ):
+            self._warned = True
+            warn(f"the input has the shape {list(inputs.shape[1:])}, and in the run it had {usual}")
         if self.tta:
             if not isinstance(inputs, Tensor) or inputs.ndim < 4 or not isinstance(outputs, Tensor):
                 raise InputError("test-time augmentation mirrors images, and needs an image in and one tensor out")
             mirrored = self._predict(inputs.flip(-1), then)
             outputs = (outputs + (mirrored.flip(-1) if mirrored.ndim == inputs.ndim else mirrored)) / 2
         for row, source in enumerate(sources):
-            yield source, trees.map_tensors(lambda each: each[row].cpu(), outputs)  # noqa: B023
+            yield source, trees.map_tensors(Tensor.cpu, _row(outputs, row, len(sources)))
 
     @torch.no_grad()
     def _predict(self, inputs: Any, then: Callable[[Any], Any]) -> Any:
@@ -126,13 +137,29 @@ class Predictor:
         return list(dict.fromkeys(Path(file).parent if frames else Path(file) for file in files))
 
 
+def _row(outputs: Any, row: int, size: int) -> Any:
+    """A list has one item per sample, as a detector's does."""
+    if (isinstance(outputs, list) or getattr(outputs, "ndim", 0)) and len(outputs) == size:
+        return outputs[row]
+    items = trees.branches(outputs)
+    return trees.rebuild(outputs, {key: _row(each, row, size) for key, each in items.items()}) if items else outputs
+
+
 def load(
-    run: str | PathLike[str], overrides: Iterable[str] = (), *, weights: str | None = None, split: str | None = None
+    run: str | PathLike[str],
+    overrides: Iterable[str] = (),
+    *,
+    weights: str | None = None,
+    split: str | None = None,
+    client: str | None = None,
 ) -> Predictor:
     """The predictor of `RUN`, `RUN:best`, `RUN:stage` or `RUN:stage:step`. It needs none of the run's data.
 
     `weights` is `live` or `average`, and `split` says whose preprocessing to use: by default the first evaluation
-    split's. The run's config imports code, so load only runs that you would trust as a script.
+    split's. `client` takes a federation's client's own model. The run's config imports code, so load only runs that
+    you would trust as a script.
     """
     with preserved():
-        return Predictor(Opened(Path(run), [overrides] if isinstance(overrides, str) else overrides, weights), split)
+        return Predictor(
+            Opened(Path(run), [overrides] if isinstance(overrides, str) else overrides, weights, client), split
+        )

@@ -1,6 +1,8 @@
 """From a file to a model's input, the way a run's own evaluation does it, without the run's data."""
 
+import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from segue import trees
 from segue.config.signatures import signature_of
 from segue.config.spec import Spec, walk
 from segue.data.collation import image_to_tensor
@@ -23,41 +26,77 @@ _TAKE_PIL = {"ToTensor", "PILToTensor", "ToImage"}
 
 
 class Preprocessing:
-    """The dataset's `reader`, then the split's transforms. Without an evaluation split, training's that do not draw."""
+    """The dataset's `reader`, then the split's transforms. Without an evaluation split, training's that do not draw.
 
-    def __init__(self, opened: Opened, split_name: str | None, device: torch.device) -> None:
+    A random crop then becomes a crop of the middle.
+    """
+
+    def __init__(self, opened: Opened, split_name: str | None, device: torch.device, dense: bool) -> None:
+        """`dense` says that targets are masks."""
         data = opened.stage.settings.data
         if split_name and split_name not in data.splits:
             raise InputError(f"the run has no split {split_name!r}.{suggest(split_name, data.splits)}")
         split = data.splits[split_name] if split_name else next(iter(data.splits.values()), data.train)
         self._opened, self._dataset, self._reader = opened, split.dataset, None
+        self._from_training, self._dropped = split is data.train, list[str]()
         self.transforms, self.batch_transforms = (
-            [each for each in map(Applied, opened.builder.build(specs)) if split is not data.train or not _draws(each)]
-            for specs in (split.transforms, split.batch_transforms)
+            self._usable(opened.builder.build(specs)) for specs in (split.transforms, split.batch_transforms)
         )
         for each in self.batch_transforms:
             if isinstance(each.transform, nn.Module):
                 each.transform.to(device)
-        specs = [value for _, value in walk([split.dataset, split.transforms]) if isinstance(value, Spec)]
-        self._names = {spec.factory.__name__ for spec in specs}
-        self.crops = any("Crop" in name for name in self._names)
+        every = walk([split.dataset, split.transforms, split.batch_transforms])
+        self._names = {value.factory.__name__ for _, value in every if isinstance(value, Spec)}
+        self.crops = any("Crop" in name for name in self._names) and not self._from_training
+        self._dense = dense
 
     @property
     def reader(self) -> Any:
         self._reader = self._reader or self._make_reader()  # type: ignore[assignment]
         return self._reader
 
-    def sample(self, source: Any) -> Any:
+    def read(self, source: Any) -> Any:
         """A tensor stands for what the dataset gives. Anything else is read as the dataset would."""
-        inputs = torch.as_tensor(source) if isinstance(source, Tensor | np.ndarray) else self.reader(source)
+        return torch.as_tensor(source) if isinstance(source, Tensor | np.ndarray) else self.reader(source)
+
+    def sample(self, inputs: Any) -> Any:
         for transform in self.transforms:
-            inputs = transform.on_input(inputs)
-        return image_to_tensor(inputs) if isinstance(inputs, Image.Image) else inputs
+            inputs = transform.on_input(inputs, self._stand_in(inputs, batched=False))
+        inputs, shape = (
+            image_to_tensor(inputs) if isinstance(inputs, Image.Image) else inputs,
+            self._opened.input.get("shape"),
+        )
+        if any("Crop" in name for name in self._dropped) and not self._dense and shape and len(shape) == 3:
+            from torchvision.transforms.v2 import functional
+
+            scale = max(shape[1] / inputs.shape[1], shape[2] / inputs.shape[2])
+            return functional.center_crop(
+                functional.resize(inputs, [math.ceil(scale * n) for n in inputs.shape[1:]]), shape[1:]
+            )
+        return inputs
 
     def batch(self, inputs: Any) -> Any:
         for transform in self.batch_transforms:
-            inputs = transform.on_input(inputs)
+            inputs = transform.on_input(inputs, self._stand_in(inputs, batched=True))
         return inputs
+
+    def _stand_in(self, inputs: Any, batched: bool) -> Any:
+        """For the target, which a transform of the whole sample expects."""
+        if isinstance(inputs, Image.Image):
+            return Image.new("L", inputs.size) if self._dense else 0
+        first = trees.tensors(inputs)[0]
+        return first.new_zeros((*first.shape[:batched], *(first.shape[-2:] if self._dense else ())), dtype=torch.long)
+
+    def _usable(self, transforms: list[Any]) -> list[Applied]:
+        found = []
+        for transform in transforms:
+            if self._from_training and type(transform).__name__ == "Compose":
+                found += self._usable(transform.transforms)
+            elif self._from_training and _draws(Applied(transform)):
+                self._dropped.append(type(transform).__name__)
+            else:
+                found.append(Applied(transform))
+        return found
 
     def _make_reader(self) -> Callable[[Any], Any]:
         builder = self._opened.builder
@@ -67,6 +106,7 @@ class Preprocessing:
                 named = signature_of(reader).parameters
                 return reader(**builder.build({key: value for key, value in spec.arguments.items() if key in named}))
         own = builder.build(specs[0].arguments.get("transform"))
+        self.transforms = [*self._usable([own] if own else []), *self.transforms]
         from_torchvision = specs[0].factory.__module__.startswith("torchvision")
         if not from_torchvision:
             warn(f"{specs[0].name} has no `reader`, so whatever it does to a file itself is not done here")
@@ -75,9 +115,11 @@ class Preprocessing:
         def read(source: Any) -> Any:
             if isinstance(source, Path) and source.suffix.lower() == ".npy":
                 return Arrays.reader()(source)
-            image = read_image(source, mode)
-            inputs = image if from_torchvision or self._names & _TAKE_PIL else image_to_tensor(image)
-            return own(inputs) if own else inputs
+            if from_torchvision:  # Its loaders neither turn an image upright nor heed transparency.
+                with nullcontext(source) if isinstance(source, Image.Image) else Image.open(source) as image:
+                    return image.convert(mode)
+            upright = read_image(source, mode)
+            return upright if self._names & _TAKE_PIL else image_to_tensor(upright)
 
         return read
 

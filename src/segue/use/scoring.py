@@ -11,7 +11,7 @@ from typing import Any
 from segue import dist
 from segue.checkpoint.manifest import Checkpoint, Damaged, steps_in
 from segue.checkpoint.reading import read
-from segue.data.datasets import members
+from segue.data.datasets import classes_of, members
 from segue.data.streams import make_dataset
 from segue.durations import Clock
 from segue.engine.context import Context
@@ -65,6 +65,8 @@ def _as_they_appear(address: str) -> Iterator[str]:
                 raise
             say(f"Waiting for {address} to start.") if not waited else None
             time.sleep(1)
+    if len(parts) > 1 or (parts and parts[0] not in folder.info()["stages"]):
+        raise InputError(f"--follow takes a run or one of its stages: {', '.join(folder.info()['stages'])}")
     done: set[str] = set()
     while True:
         live = folder.is_live()  # Asked first, so that the last checkpoint is not missed.
@@ -136,4 +138,8 @@ def _numbered_as_trained(dataset: Any, classes: list[str] | None) -> Any:
             for name in set(member.classes) - set(classes):
                 raise InputError(f"the model was not trained on the class {name!r}.{suggest(name, classes)}")
             member.use_classes(classes)
+    own = classes_of(dataset) or []
+    for number, (theirs, trained) in enumerate(zip(own, classes or (), strict=False)):
+        if theirs != trained and classes and theirs in classes:
+            raise InputError(f"class {number} is {theirs!r} here, and was {trained!r} in training")
     return dataset

@@ -22,8 +22,9 @@ class _Parts(nn.Module):
 
     def __init__(self, base: Tensor, tasks: int, peers: int) -> None:
         super().__init__()
-        self.mask = nn.Parameter(base.new_ones(tasks, *per_row(base)))
-        self.own = nn.Parameter(base.new_zeros(tasks, *base.shape))
+        # One parameter for each task, so that weight decay leaves those of other tasks alone.
+        self.mask = nn.ParameterList(base.new_ones(per_row(base)) for _ in range(tasks))
+        self.own = nn.ParameterList(base.new_zeros(base.shape) for _ in range(tasks))
         self.attention = nn.Parameter(base.new_zeros(peers))
         self.register_buffer("knowledge", base.new_zeros(peers, *base.shape))
         # What a task took from the others, and B * mask + A, both as that task ended.
@@ -81,12 +82,13 @@ class FedWeIT(Method):
         self._use(client.task_index)
 
     def loss(self, client: Client) -> dict[str, Any]:
-        now, sparse, drift = client.task_index, [], []
+        now, sparse, drift = client.task_index, [], [torch.zeros((), device=client.ctx.device)]
         for key, parts in self.parts.items():
-            sparse.append(parts.mask[now].abs().sum() + parts.own[: now + 1].abs().sum())
-            earlier = client.weights.parameters[key] * parts.mask[:now].detach() + parts.own[:now]
-            drift.append((earlier - parts.anchor[:now]).square().sum())
-        return {"sparsity": self.sparsity * sum(sparse), "drift": self.drift * sum(drift)}
+            sparse += [parts.mask[now].abs().sum(), *(parts.own[task].abs().sum() for task in range(now + 1))]
+            for task in range(now):
+                earlier = client.weights.parameters[key] * parts.mask[task].detach() + parts.own[task]
+                drift.append((earlier - parts.anchor[task]).square().sum())
+        return {"sparsity": self.sparsity * sum(sparse), "drift": self.drift * sum(drift)} if sparse else {}
 
     @torch.no_grad()
     def reply(self, client: Client) -> Message:
