@@ -25,8 +25,10 @@ from helpers import (
     write,
 )
 from safetensors.torch import load_file
+from test_flow import TINY as FLOW
 from test_lifelong import split_digits
 from test_parameters import GAN
+from test_radiance import ball, tiny
 from toys import METHODS
 
 import segue
@@ -117,6 +119,7 @@ def trained(tmp_path_factory):
     with contextlib.chdir(folder):
         for name, settings in (shared | {"unused": UNUSED, "moving": MOVING}).items():
             segue.train(settings, out=f"one-{name}")
+        ball()
         in_group(4, [("moving", interrupted(MOVING, 4))])
         in_group(
             3,
@@ -141,6 +144,8 @@ def trained(tmp_path_factory):
                 ("moving", MOVING),
                 *((f"two-{name}", settings) for name, settings in FEDERATED.items()),
                 ("moved", interrupted(FEDERATED["on-disk"], 2)),
+                ("ddp2-flow", FLOW),
+                ("ddp2-radiance", tiny("fox", 3)),
                 ("ddp2-icarl", split_digits("icarl", length=4)),
                 ("resharded", interrupted(fsdp(adam), "head:5")),
                 ("resharded", interrupted(adam, "full:2")),
@@ -154,6 +159,8 @@ def trained(tmp_path_factory):
         for name, settings in (FEDERATED | {"icarl": split_digits("icarl", length=4)}).items():
             segue.train(settings, out=f"one-{name}")
         segue.train(FEDERATED["on-disk"], out="moved")
+        segue.train(FLOW, out="one-flow")
+        segue.train(tiny("fox", 3), out="one-radiance")
     return folder
 
 
@@ -226,6 +233,11 @@ def test_a_federation_has_the_same_bits_on_any_number_of_processes(trained, name
 def test_a_federation_and_a_replay_memory_move_between_process_counts(trained):
     assert_same_bits(trained / "one-on-disk", trained / "moved", ["model.safetensors"])
     assert_close_weights(trained / "one-icarl", trained / "ddp2-icarl", 1e-3)
+
+
+@pytest.mark.parametrize(("name", "metric"), [("flow", "val/epe"), ("radiance", "val/psnr")])
+def test_flow_and_radiance_on_two_processes(trained, name, metric):
+    assert lines(trained / f"ddp2-{name}", metric) == pytest.approx(lines(trained / f"one-{name}", metric), rel=0.01)
 
 
 def test_a_signal_to_one_rank_saves_all(trained):

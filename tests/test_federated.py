@@ -313,7 +313,7 @@ def test_masks_attention_tied_weights_and_decay(method):
 
 
 def test_the_method_can_change_in_a_started_run():
-    stop_at(lively("fedweit"), "run", 2)
+    stop_at(lively("fedcurv"), "run", 2)
     stop_at(lively("fedavgm"), "run", 3, accept_changes=True)
     assert segue.train(lively("fedadam"), out="run", accept_changes=True).status == "finished"
 

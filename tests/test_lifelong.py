@@ -106,7 +106,7 @@ def test_stopped_mid_task_with_the_same_memory_and_scores(method):
 
 
 def test_an_extended_stage_is_remembered_once():
-    settings = pulled(lifelong="ewc", **data(4.0))
+    settings = pulled(lifelong="ewc", stages={"main": data(4.0)})
     segue.train(settings, out="run")
     segue.train(settings | {"length": 2}, out="run", accept_changes=True)
     assert weights("run")["weight"].item() == 3 and state("main", 2)["lifelong"]["importance"]["model.weight"] == 1

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from segue.config.annotations import Interval, Position
     from segue.config.spec import Component
     from segue.data.transforms import Rows
+    from segue.datasets.images import read_image
     from segue.durations import Progress
     from segue.engine.best import BestScore
     from segue.engine.context import Context
@@ -50,6 +51,7 @@ _HOMES = {
     "Task": "engine.task",
     "load": "use.predictor",
     "lookup": "registry",
+    "read_image": "datasets.images",
     "register": "registry",
     "train": "run.api",
 }
@@ -80,6 +82,7 @@ __all__ = [
     "dist",
     "load",
     "lookup",
+    "read_image",
     "register",
     "train",
 ]

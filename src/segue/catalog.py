@@ -56,6 +56,8 @@ _BUILT_IN = {
     "experiment": {"experiments": "digits=digits"},
     "task": {
         "tasks.supervised": "supervised=Supervised classification,video_classification=Classification",
+        "flow.task": "flow=Flow",
+        "radiance.task": "radiance=Radiance",
         "tasks.reid": "reid=ReId",
         "tasks.segmentation": "segmentation=Segmentation",
         "tasks.language_model": "language_model=LanguageModel",
@@ -63,6 +65,8 @@ _BUILT_IN = {
     "model": {
         "models.simple": "mlp=MLP convnet=ConvNet",
         "models.composed": "composed=Composed",
+        "flow.network": "flow/pyramid=Pyramid",
+        "radiance.field": "radiance/grid=Grid",
         "models.causal_lm": "causal_lm=causal_lm",
     },
     "backbone": {"models.backbones": "convnet=ConvNet resnet=ResNet timm=Timm torchvision=Torchvision"},
@@ -71,6 +75,7 @@ _BUILT_IN = {
     "metric": {
         "metrics.accuracy": "accuracy=accuracy",
         "metrics.ranking": "ranking=ranking",
+        "flow.task": "flow/epe=EndPointError flow/outliers=Outliers",
         "metrics.iou": "miou=MeanIoU",
     },
     "dataset": {
@@ -79,6 +84,10 @@ _BUILT_IN = {
         "datasets.image_folder": "image_folder=ImageFolder",
         "datasets.image_masks": "image_masks=ImageMasks",
         "datasets.clip_folder": "clip_folder=ClipFolder",
+        "flow.datasets": "flow/pairs=pairs flow/chairs=flying_chairs flow/things=flying_things flow/sintel=sintel "
+        "flow/kitti=kitti flow/middlebury=middlebury",
+        "flow.generated": "flow/shapes=FlyingShapes",
+        "radiance.datasets": "radiance/rays=Rays radiance/views=Views",
         "datasets.text": "text=Text",
         "datasets.shapes": "shapes=Shapes moving_shapes=MovingShapes",
         "datasets.combined": "concat=Concat repeat=Repeat mixture=Mixture only_classes=OnlyClasses",
@@ -93,6 +102,7 @@ _BUILT_IN = {
         "transforms.colour": "normalize,normalise=Normalize color_jitter,colour_jitter=ColorJitter "
         "random_erasing=RandomErasing",
         "transforms.mixing": "mixup=MixUp cutmix=CutMix",
+        "flow.transforms": "flow/crop=crop flow/flip=flip flow/scale=scale",
         "transforms.fields": "pick=pick",
     },
     "gradient_transform": {"optim.clipping": "clip_norm=clip_norm clip_value=clip_value"},
@@ -122,7 +132,11 @@ _BUILT_IN = {
         "loggers.trackers": "tensorboard=TensorBoard wandb=WandB mlflow=MLflow",
     },
     "visualizer": {"visualizers.drawing": "labels=labels masks=masks"},
-    "predictor": {"predictors.results": "outputs=outputs classes=classes masks=masks continuation=continuation"},
+    "predictor": {
+        "predictors.results": "outputs=outputs classes=classes masks=masks continuation=continuation",
+        "flow.task": "flow=between_frames",
+        "radiance.task": "radiance/views=views",
+    },
     "loop": {"engine.step": "standard=StandardStep"},
     "partition": {"federated.partitions": "iid=iid dirichlet=dirichlet shards=shards by_key=ByKey"},
     "federated_method": {

@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from segue.run.status import headline
+
 if TYPE_CHECKING:
     from segue.run.rehearsal import Outline
 
@@ -76,10 +78,9 @@ def sweep(summary: dict[str, Any]) -> None:
 
 
 def _metrics(metrics: dict[str, Any]) -> str:
-    numbers = {
-        name: value for name, value in metrics.items() if isinstance(value, int | float) and "/clients/" not in name
-    }
-    return "\n".join(f"{name} {value:.4g}" for name, value in numbers.items())
+    return "\n".join(
+        f"{name} {metrics[name]:.4g}" for name in headline(metrics) if isinstance(metrics[name], int | float)
+    )
 
 
 def _best(best: dict[str, Any] | None) -> str:

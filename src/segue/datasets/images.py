@@ -18,11 +18,11 @@ SUFFIXES = {f".{each}" for each in "avif bmp gif jfif jpe jpeg jpg pbm pgm png p
 CLUTTER = (".", "__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
 
-def read_image(source: str | Path | Image.Image, mode: str = "RGB") -> Image.Image:
+def read_image(source: str | Path | Image.Image, mode: str = "RGB", upright: bool = True) -> Image.Image:
     """Upright, with 8 bits per channel, and with what is transparent laid over white."""
     try:
         with nullcontext(source) if isinstance(source, Image.Image) else Image.open(source) as opened:
-            image = ImageOps.exif_transpose(opened)
+            image = ImageOps.exif_transpose(opened) if upright else opened.copy()
     except Image.DecompressionBombError as error:
         raise InputError(str(error)) from error
     if image.mode.startswith("I"):

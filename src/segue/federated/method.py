@@ -50,7 +50,10 @@ class Mean:
         for key, tensor in tensors.items():
             if key not in self._sums:
                 self._sums[key] = torch.zeros_like(tensor, dtype=torch.float32 if tensor.is_mps else torch.float64)
-            self._sums[key] += tensor.to(self._sums[key].dtype) * count
+            if isinstance(count, Tensor):
+                self._sums[key].addcmul_(tensor, count)
+            else:
+                self._sums[key].add_(tensor, alpha=count)
             self._counts[key] = self._counts.get(key, 0) + count
 
     def result(self, before: Weights) -> Weights:

@@ -1,5 +1,6 @@
 """The one model in memory, through which every client's weights pass."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -44,9 +45,13 @@ class Resident:
             if key in self._places:  # A client's stored weights may be from before an accepted change.
                 getattr(*self._places[key]).copy_(tensor)
 
-    def is_finite(self) -> bool:
-        sums = [getattr(*place).detach().sum(dtype=torch.float32) for place in self._places.values()]
-        return bool(torch.stack(sums).isfinite().all())
+    def local_is_finite(self) -> bool:
+        return is_finite(getattr(*self._places[key]) for key in self.local)
+
+
+def is_finite(tensors: Iterable[Tensor]) -> bool:
+    """A sum is far cheaper than a test of every entry, and is finite only if all of them are."""
+    return math.isfinite(sum(each.detach().sum(dtype=torch.float32) for each in tensors if each.is_floating_point()))
 
 
 def keys_matching(task: nn.Module, wanted: list[str]) -> set[str]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from segue import dist, trees
 from segue.config.settings import Federation
@@ -19,7 +18,7 @@ from segue.engine.loop import steps
 from segue.engine.meter import NonFinite
 from segue.errors import SegueError
 from segue.federated.method import Client, Message, Method, Reply, Server
-from segue.federated.resident import Resident
+from segue.federated.resident import Resident, is_finite
 from segue.federated.store import ClientStore, bytes_in
 from segue.files import PARTIAL
 from segue.lifelong.base import Lifelong, TaskData, end_task, with_replay
@@ -202,7 +201,7 @@ class Round:
         ctx.reseed("reply")
         with evaluating(ctx.task), ctx.meter.muted(True):
             message = self.method.reply(client)
-        if not visit.failure and not (self.resident.is_finite() and _is_finite(message)):
+        if not visit.failure and not (self.resident.local_is_finite() and is_finite(trees.tensors(message))):
             visit.failure = "its update is non-finite"
         if visit.failure:
             return
@@ -249,8 +248,3 @@ def _forget(optimization: Optimizers) -> None:
     optimization.clear_gradients()
     for optimizer in optimization.named.values():
         optimizer.state.clear()
-
-
-def _is_finite(message: Message) -> bool:
-    tensors: list[Tensor] = [each for each in trees.tensors(message) if each.is_floating_point()]
-    return all(each.sum().isfinite() for each in tensors)

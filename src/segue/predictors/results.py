@@ -13,7 +13,6 @@ from torch.nn import functional
 from segue import pictures, trees
 from segue.datasets.images import SUFFIXES, read_image
 from segue.errors import InputError
-from segue.files import unused
 
 Results = Iterator[dict[str, Any]]
 
@@ -48,11 +47,7 @@ def masks(run: Any, sources: list[Any]) -> Results:
             ].long()
         else:
             numbers = chances.argmax(0)
-        mask: Any = pictures.mask_to_image(numbers)
-        if run.out:
-            run.out.mkdir(parents=True, exist_ok=True)
-            mask.save(path := unused(run.out / f"{source.stem if isinstance(source, Path) else 'mask'}.png"))
-            mask = str(path)
+        mask = run.keep(pictures.mask_to_image(numbers), f"{source.stem if isinstance(source, Path) else 'mask'}.png")
         shares = numbers.flatten().bincount() / numbers.numel()
         yield _named(source) | {
             "mask": mask,

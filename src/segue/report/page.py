@@ -19,10 +19,10 @@ from segue.files import read_json, unused, write_text
 from segue.report import figures
 from segue.report.history import History, read_histories
 from segue.run.folder import IMAGES, TABLES
+from segue.run.status import CLIENTS, headline
 
 _SIGNATURE = '<!doctype html>\n<meta name="generator" content="Segue report">'
 _MOST_PLOTS, _MOST_PICTURES = 48, 12
-_CLIENTS = "/clients/"
 
 
 def write_report(addresses: list[str], out: Path | None) -> Path:
@@ -55,14 +55,7 @@ def _number(value: Any) -> str:
 
 
 def _headline(scores: dict[str, Any]) -> dict[str, Any]:
-    """Without each client's scores, or a lone loss term, which repeats the total."""
-    numbers = {key: value for key, value in scores.items() if isinstance(value, int | float) and _CLIENTS not in key}
-    return {key: value for key, value in numbers.items() if not _is_lone_term(key, numbers)}
-
-
-def _is_lone_term(key: str, keys: Any) -> bool:
-    split, is_term, _ = key.partition("/loss/")
-    return bool(is_term) and sum(each.startswith(f"{split}/loss/") for each in keys) == 1
+    return {key: scores[key] for key in headline(scores) if isinstance(scores[key], int | float)}
 
 
 def _scores(runs: list[History]) -> list[list[str]]:
@@ -86,8 +79,7 @@ def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def _plots(runs: list[History]) -> dict[str, Any]:
-    keys = list(dict.fromkeys(key for run in runs for key in run.curves if _CLIENTS not in key))
-    keys = [key for key in keys if not _is_lone_term(key, keys) and not _is_time(key)]
+    keys = [key for key in headline(dict.fromkeys(key for run in runs for key in run.curves)) if not _is_time(key)]
     keys.sort(key=lambda key: (key != "train/loss", key.startswith("time/"), key.startswith("train/"), key == "lr"))
     alike = all(run.starts == runs[0].starts and run.restarts == runs[0].restarts for run in runs)
     plots = [
@@ -146,7 +138,7 @@ def _client_plots(run: History) -> Iterator[str]:
     """For one metric: a plot for each client and model, with a curve for each task."""
     found: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
     for key, curve in run.curves.items():
-        model, is_clients, rest = key.partition(_CLIENTS)
+        model, is_clients, rest = key.partition(CLIENTS)
         if is_clients:
             client, task, metric = rest.split("/", 2)
             found[metric, f"{model} {metric}, client {client}"][task] = curve

@@ -125,11 +125,8 @@ class FederatedTraining(Training):
             raise self.stage.error(
                 ("federation",), "clients have several tasks; say in `rounds_per_task` when they move on"
             )
-        if (
-            self.stage.settings.lifelong
-            and not self.lifelong.state
-            and all(len(tasks) == 1 for tasks in clients.values())
-        ):  # type: ignore[union-attr]
+        one_task = all(len(tasks) == 1 for tasks in clients.values())
+        if self.stage.settings.lifelong and self.lifelong and not self.lifelong.state and one_task:
             warn("`lifelong` has nothing to remember: no client has a second task, and no central stage left a memory")
         step = Round(ctx, federation, clients, self.method, self.lifelong, resident, server, self.client_step)
         self._undo.callback(step.store.close)

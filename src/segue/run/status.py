@@ -1,10 +1,14 @@
 """How far a run is, from its files alone."""
 
+from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 from segue.checkpoint.manifest import steps_in
 from segue.errors import InputError, suggest
 from segue.run.folder import RunFolder, find_checkpoint, split_address
+
+CLIENTS = "/clients/"
 
 
 def status_of(address: str) -> dict[str, Any]:
@@ -53,3 +57,13 @@ def forgetting(results: dict[str, dict[str, Any]]) -> dict[str, float]:
             since = [results[name]["metrics"].get(key) for name in names[names.index(split) :]]
             losses.setdefault(metric, []).append(max(each for each in since if each is not None) - final)
     return {metric: sum(each) / len(each) for metric, each in losses.items()}
+
+
+def headline(names: Collection[str]) -> list[str]:
+    """The names worth showing: without each client's scores, or a lone loss term, which repeats the total."""
+    terms = Counter(name.partition("/loss/")[0] for name in names if "/loss/" in name and CLIENTS not in name)
+    return [
+        name
+        for name in names
+        if CLIENTS not in name and ("/loss/" not in name or terms[name.partition("/loss/")[0]] > 1)
+    ]

@@ -32,6 +32,11 @@ def carry(task: nn.Module, source: Checkpoint, task_now: Any, classes: list[str]
     Where classes were added after the old ones, the head keeps the old ones' rows.
     """
     saved, own = read(source, ["task"])["task"], task.state_dict()
+    for name, module in task.named_modules():
+        if hasattr(module, "carry"):  # It knows how to fit earlier weights to itself, as a finer grid does.
+            prefix = f"{name}." * bool(name)
+            inner = {key.removeprefix(prefix): value for key, value in saved.items() if key.startswith(prefix)}
+            saved |= {prefix + key: value for key, value in module.carry(inner).items()}  # type: ignore[operator]
     record = read_json(source.stage / RECORD)
     task_then, old = record["settings"]["task"], record["facts"]["classes"]
     grows = old == classes[: len(old)] if old and classes else lifelong

@@ -40,7 +40,8 @@ class Segmentation(Supervised):
         stated = {ignore_index, *own.values()} - {None, _IGNORED}
         if len(stated) > 1:
             raise InputError("the task and its losses differ in `ignore_index`; set it on the task alone")
-        self.ignore_index, self.num_classes = next(iter(stated), ignore_index or 255), num_classes
+        self.ignore_index: int = next((each for each in stated if each is not None), ignore_index or 255)
+        self.num_classes = num_classes
         for name, loss in losses.items():
             if hasattr(loss, "ignore_index"):
                 loss.ignore_index = self.ignore_index

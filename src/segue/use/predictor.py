@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from segue import registry, trees
@@ -15,6 +16,7 @@ from segue.data.pipeline import UNREADABLE
 from segue.datasets.images import images_in
 from segue.engine.task import model_of
 from segue.errors import InputError, SegueError, describe
+from segue.files import unused
 from segue.notices import warn
 from segue.randomness import preserved
 from segue.runtime.device import Precision, pick_device, pick_precision
@@ -78,6 +80,18 @@ class Predictor:
             waiting.append((source, sample))
         yield from self._forward(waiting, then) if waiting else ()
 
+    def keep(self, content: Image.Image | bytes, name: str) -> Any:
+        """Write a result into `out`, under a name that is still free, and return that. Or return it as it is."""
+        if self.out is None:
+            return content
+        try:
+            self.out.mkdir(parents=True, exist_ok=True)
+            path = unused(self.out / name)
+            path.write_bytes(content) if isinstance(content, bytes) else content.save(path)
+        except OSError as error:
+            raise InputError(f"cannot write {name} into {self.out}: {error.strerror}") from error
+        return str(path)
+
     def samples(self, sources: list[Any]) -> Iterator[tuple[Any, Any]]:
         for source in sources:
             try:
@@ -139,7 +153,7 @@ class Predictor:
 
 def _row(outputs: Any, row: int, size: int) -> Any:
     """A list has one item per sample, as a detector's does."""
-    if (isinstance(outputs, list) or getattr(outputs, "ndim", 0)) and len(outputs) == size:
+    if (isinstance(outputs, list) or (isinstance(outputs, Tensor) and outputs.ndim)) and len(outputs) == size:
         return outputs[row]
     items = trees.branches(outputs)
     return trees.rebuild(outputs, {key: _row(each, row, size) for key, each in items.items()}) if items else outputs

@@ -1,0 +1,1 @@
+"""Optical flow and disparity, built on the public interface alone."""

@@ -1,0 +1,1 @@
+"""Radiance fields, built on the public interface alone."""
