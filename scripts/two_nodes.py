@@ -50,7 +50,12 @@ def start(index: int, config: Path, out: Path, undo: ExitStack) -> subprocess.Po
     ]
     log = undo.enter_context(out.with_suffix(".log").open("a"))
     undo.callback(power_off, index)
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "cable", "OMP_NUM_THREADS": "1"}
+    # With its shared store, torchrun never tells a node that joins late where that store is.
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "cable",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+        "OMP_NUM_THREADS": "1",
+    }
     return subprocess.Popen(command, stdout=log, stderr=log, env=environment)
 
 
