@@ -63,6 +63,7 @@ def curves(title: str, lines: list[tuple[Curve, int]], marked: History | None, l
         if labels and len(labels) <= 12:
             axes.legend(drawn, [_short(label, 24) for label in labels], fontsize=7, ncols=1 + len(labels) // 7)
         axes.set_xlabel("step")
+        axes.locator_params("x", integer=True, nbins=6)
         axes.grid(alpha=0.25)
     return plot.svg
 

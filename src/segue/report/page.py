@@ -60,7 +60,7 @@ def _headline(scores: dict[str, Any]) -> dict[str, Any]:
 
 def _scores(runs: list[History]) -> list[list[str]]:
     rows = [_headline(run.scores) | run.folder.result().get("totals", {}) for run in runs]
-    names = list(dict.fromkeys(key for row in rows for key in row))
+    names = sorted(dict.fromkeys(key for row in rows for key in row), key=lambda key: max(key.count("/"), 1))
     return [names, *([_number(row.get(name)) for name in names] for row in rows)]
 
 
@@ -80,7 +80,7 @@ def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 def _plots(runs: list[History]) -> dict[str, Any]:
     keys = [key for key in headline(dict.fromkeys(key for run in runs for key in run.curves)) if not _is_time(key)]
-    keys.sort(key=lambda key: (key != "train/loss", key.startswith("time/"), key.startswith("train/"), key == "lr"))
+    keys.sort(key=lambda key: (key != "train/loss", max(key.count("/"), 1), key[:5] in ("time/", "train"), key == "lr"))
     alike = all(run.starts == runs[0].starts and run.restarts == runs[0].restarts for run in runs)
     plots = [
         figures.curves(
