@@ -17,6 +17,7 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-bench
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/federated.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -48,7 +48,7 @@ def with_segue(clients: int) -> nn.Module:
 
 def with_pfl(clients: int) -> nn.Module:
     """With all data normalised beforehand and no metrics, which is its best case."""
-    from pfl.aggregate import SimulatedBackend
+    from pfl.aggregate.simulate import SimulatedBackend
     from pfl.aggregate.weighting import WeightByDatapoints
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
     from pfl.data import FederatedDataset, get_user_sampler
@@ -59,7 +59,7 @@ def with_pfl(clients: int) -> nn.Module:
     shares = dict(enumerate(map(list, zip(np.split(images, clients), np.split(labels, clients), strict=True))))
     users = FederatedDataset.from_slices(shares, get_user_sampler("minimize_reuse", list(shares)))
     model: Any = workloads.network("mlp")
-    model.loss, model.metrics = lambda x, y: cross_entropy(model(x), y), lambda x, y: {}
+    model.loss, model.metrics = lambda x, y: cross_entropy(model(x), y.long()), lambda x, y: {}
     FederatedAveraging().run(
         NNAlgorithmParams(ROUNDS, evaluation_frequency=ROUNDS + 1, train_cohort_size=PER_ROUND, val_cohort_size=0),
         SimulatedBackend(users, users, postprocessors=[WeightByDatapoints()]),

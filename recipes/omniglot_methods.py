@@ -1,8 +1,6 @@
 """Train omniglot.yaml with every method, print the table, and leave runs for `segue report`. It resumes."""
 
 import argparse
-import json
-from datetime import datetime
 from pathlib import Path
 
 import segue
@@ -23,13 +21,11 @@ METHODS = {
 
 
 def row(name: str, result: segue.Result) -> str:
-    began = datetime.fromisoformat(json.loads((result.out / "run.json").read_text())["starts"][-1]["time"])
-    minutes = ((result.out / "result.json").stat().st_mtime - began.timestamp()) / 60
     scores = [
         f"{result.metrics[f'val/{key}']:.3f}" for key in ("rank1", "mAP", "forgetting/mAP", "forward_transfer/mAP")
     ]
     traffic = [f"{result['totals'][key] / 1e6:.0f}" for key in ("bytes_up", "bytes_down")]
-    return f"| {' | '.join([name, *scores, *traffic])} | {minutes:.1f} |"
+    return f"| {' | '.join([name, *scores, *traffic])} |"
 
 
 if __name__ == "__main__":
@@ -38,7 +34,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--out", type=Path, default=Path("runs/omniglot-methods"))
     options = parser.parse_args()
-    print("| Method | Rank-1 | mAP | Forgetting | Forward transfer | MB up | MB down | Minutes |\n|" + "---|" * 8)
+    print("| Method | Rank-1 | mAP | Forgetting | Forward transfer | MB up | MB down |\n|" + "---|" * 7)
     for name in options.only:
         changes = [*METHODS[name], *options.overrides]
         print(

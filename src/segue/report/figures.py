@@ -98,7 +98,7 @@ def matrix(title: str, counts: list[list[float]], classes: list[str] | None) -> 
 
 def bars(title: str, values: dict[str, float], unit: str) -> str:
     with (plot := Plot()).drawing(title) as axes:
-        axes.bar_label(axes.barh(range(len(values)), list(values.values()), color=colour(0)), fmt=" {:.3g}")
+        axes.bar_label(axes.barh(range(len(values)), list(values.values()), color=colour(0)), fmt="{:,.2f}", padding=3)
         axes.set_yticks(range(len(values)), [_short(name, 24) for name in values])
         axes.invert_yaxis()
         axes.set_xlabel(unit)

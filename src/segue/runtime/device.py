@@ -76,7 +76,7 @@ def configured(runtime: settings.Runtime, device: torch.device, threads: int) ->
             switch(torch.backends.cudnn, "allow_tf32", runtime.tf32)
             switch(torch.backends.cuda.matmul, "allow_tf32", runtime.tf32)
         if device.type == "cpu":
-            _keep_freed_memory()
+            keep_freed_memory()
         yield
 
 
@@ -85,9 +85,9 @@ def synchronize(device: torch.device) -> None:
         torch.get_device_module(device).synchronize()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory(up_to_mb: int = 32) -> None:
     """glibc returns each large activation to the system when it is freed, and every step then faults it in again."""
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_MMAP_THRESHOLD, up_to_mb * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 * up_to_mb * 2**20)

@@ -14,6 +14,7 @@ from segue import dist
 from segue.errors import InputError
 from segue.patterns import modules
 from segue.runtime.ddp import Parallel
+from segue.runtime.device import keep_freed_memory
 
 
 class FSDP(Parallel):
@@ -33,6 +34,8 @@ class FSDP(Parallel):
             if not parameter.ndim:
                 raise InputError(f"fsdp cannot shard the scalar parameter {name}; give it the shape (1,)")
             parameter.data = parameter.data.contiguous()
+        if device.type == "cpu":
+            keep_freed_memory(1)  # Keeping the gathered layers would fragment the heap, and undo the saving.
         mesh = init_device_mesh(device.type, (dist.size(),))
         units = _blocks(task) if self.wrap is None else modules(task, self.wrap)
         for name in sorted(units, key=lambda name: -name.count(".")):
