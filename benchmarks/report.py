@@ -13,10 +13,13 @@ with tempfile.TemporaryDirectory() as out:
     segue.train("digits", ["length=2", "loggers.console=null"], out=out)
     for name in ("metrics.jsonl", "timings.jsonl"):
         line = json.loads(Path(out, name).read_text().partition("\n")[0])
+        noisy = [
+            {key: value * random.random() for key, value in line.items() if isinstance(value, float)}
+            for _ in range(997)
+        ]
+        tails = [json.dumps(each)[1:] for each in noisy]
         with Path(out, name).open("w") as file:
-            for step in range(1, 1_000_001):
-                noisy = {key: value * random.random() for key, value in line.items() if isinstance(value, float)}
-                print(json.dumps(line | noisy | {"step": step}), file=file)
+            file.writelines(f'{{"stage": "main", "step": {step}, {tails[step % 997]}\n' for step in range(1, 1_000_001))
     began = time.perf_counter()
     page = write_report([out], None)
     print(

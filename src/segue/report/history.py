@@ -67,17 +67,24 @@ def _read(address: str, label: str) -> History:
 
 
 def _curves(path: Path, starts: dict[str, int]) -> dict[str, Curve]:
-    points: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    # Lines with the same keys make one table, which spares a million lines a loop over their keys.
+    tables: dict[tuple[str, ...], array[float]] = defaultdict(lambda: array("d"))
     with suppress(FileNotFoundError), path.open("rb") as file:
         for text in file:
             try:
                 line = from_json(text)
-                step = starts[line.pop("stage")] + line.pop("step")
+                line["step"] += starts[line.pop("stage")]
             except (ValueError, LookupError, TypeError, AttributeError):
                 continue  # A live run's last line may be half-written, and other stages may be left out.
-            for key, value in line.items():
-                if type(value) in (float, int):
-                    points[key].extend((step, value))
-    return {
-        key: (np.frombuffer(each)[::2], np.frombuffer(each)[1::2]) for key, each in points.items() if key != "epoch"
-    }
+            try:
+                tables[tuple(line)].fromlist([*line.values()])
+            except TypeError:
+                numbers = {key: value for key, value in line.items() if isinstance(value, int | float)}
+                tables[tuple(numbers)].fromlist([*numbers.values()])
+    pieces = defaultdict(list)
+    for keys, values in tables.items():
+        columns = dict(zip(keys, np.array(values).reshape(-1, len(keys)).T, strict=True))
+        for key in keys if values else ():
+            pieces[key].append(np.stack([columns["step"], columns[key]]))
+    joined = {key: np.hstack(each) for key, each in pieces.items() if key not in ("step", "epoch")}
+    return {key: (each[0, order], each[1, order]) for key, each in joined.items() for order in [each[0].argsort()]}
