@@ -17,6 +17,7 @@ from segue.engine.meter import Meter
 from segue.engine.task import Task
 from segue.engine.timer import Timer
 from segue.errors import InputError, suggest
+from segue.notices import warn
 from segue.optim.optimizers import Optimizers
 from segue.randomness import reseed
 from segue.runtime.runtime import Runtime
@@ -99,6 +100,12 @@ class Context:
         if isinstance(value, Tensor) and value.numel() != 1:
             raise InputError(f"ctx.log({name!r}, ...) takes one number, not a tensor of shape {tuple(value.shape)}")
         self.meter.add(self.step, name, value, count)
+
+    def log_skipped(self, batch: Batch) -> None:
+        """Name and count the samples that could not be read."""
+        for reason in batch.skipped:
+            warn(f"skipped {reason.splitlines()[0]}")
+            self.log("skipped", 1, count=0)
 
     def log_image(self, name: str, image: Tensor | Image.Image) -> None:
         """A PIL image, or a tensor of (height, width), with one or three channels before them, or a batch of those."""

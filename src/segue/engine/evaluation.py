@@ -19,7 +19,6 @@ from segue.engine import losses
 from segue.engine.context import Context
 from segue.engine.task import Scored, overrides
 from segue.errors import InputError
-from segue.notices import warn
 from segue.randomness import reseed
 from segue.seeds import derive
 
@@ -83,9 +82,7 @@ class Evaluator:
             for metric in metrics.values():
                 metric.reset()
             for number, batch in enumerate(itertools.islice(self.stream.one_pass(), limit)):
-                for reason in batch.skipped:
-                    warn(f"skipped {reason.splitlines()[0]}")
-                    ctx.log("skipped", 1, count=0)
+                ctx.log_skipped(batch)
                 outputs = [(part.index, self._outputs(ctx, part, batch.seed), part.filler) for part in batch.parts]
                 if number == 0 and outputs and dist.rank() == 0:
                     self._look_at(ctx, batch.parts[0].data, outputs[0][1])

@@ -166,9 +166,7 @@ class Round:
             try:
                 for _ in steps(ctx, batches, self.client_step, _NO_HOOKS):
                     visit.trained_on += ctx.batch.total
-                    for reason in ctx.batch.skipped:
-                        warn(f"skipped {reason.splitlines()[0]}")
-                        ctx.log("skipped", 1, count=0)
+                    ctx.log_skipped(ctx.batch)
                 ctx.meter.settle()
             except NonFinite as error:
                 visit.failure = error.what

@@ -124,9 +124,7 @@ class StageRun:
     def _after_update(self) -> None:
         ctx = self.ctx
         self._samples += ctx.batch.total
-        for reason in ctx.batch.skipped:
-            warn(f"skipped {reason.splitlines()[0]}")
-            ctx.log("skipped", 1, count=0)
+        ctx.log_skipped(ctx.batch)
         if self.books.input is None and ctx.batch.parts:
             self.books.input = describe_input(ctx.batch.parts[0].data) or {}
         if ctx.step == 1 and not ctx.skipped_steps:
