@@ -4,6 +4,7 @@ import json
 import os
 import random
 import signal
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -192,6 +193,7 @@ class Interrupt:
                 raise RuntimeError("the hook gave up")
             elif self.how.startswith("group "):
                 os.killpg(0, signal.Signals[self.how.removeprefix("group ")])
+                time.sleep(1)  # Any thread may take a group's signal, and so it can arrive a step late.
             else:
                 for name in self.how.split():
                     signal.raise_signal(signal.Signals[name])

@@ -15,7 +15,7 @@ _IGNORED = -100
 
 def perplexity(losses: Tensor, tokens: Tensor) -> float:
     """The exponential of the mean loss per token, from each sample's summed loss and token count."""
-    return math.exp(min(float(losses.double().sum() / tokens.sum()), 700))
+    return math.exp(min(float(losses.detach().double().sum() / tokens.sum()), 700))
 
 
 perplexity.higher_is_better = False  # type: ignore[attr-defined]
