@@ -26,7 +26,9 @@ KINDS = {
     "decoder": Kind("Turns maps into other maps", injected=("input_specs", "layers"), deferred=True),
     "head": Kind("Turns maps into a model's output", injected=("input_specs", "layers"), deferred=True),
     "loss": Kind("Compares an output with a target", base=_MODULE, called_with=2),
-    "metric": Kind("Scores an evaluation split", base="torchmetrics.metric.Metric", called_with=2),
+    "metric": Kind(
+        "Scores an evaluation split", base="torchmetrics.metric.Metric", injected=("scored_dataset",), called_with=2
+    ),
     "dataset": Kind("Samples, by index or as an iterable", base="torch.utils.data.dataset.Dataset"),
     "sampler": Kind(
         "The order of one epoch",
@@ -95,7 +97,7 @@ _BUILT_IN = {
     },
     "sampler": {
         "data.samplers": "shuffled=Shuffled sequential=Sequential weighted=Weighted "
-        "class_balanced=ClassBalanced identities,pk=Identities"
+        "class_balanced=ClassBalanced identities,pk=Identities grouped=Grouped repeated=Repeated"
     },
     "transform": {
         "transforms.geometry": "random_flip=RandomFlip random_crop=RandomCrop random_resized_crop=RandomResizedCrop",

@@ -22,9 +22,10 @@ _KINDS: dict[str, Callable[[nn.Module, str, nn.Parameter], bool]] = {
     "weight": lambda module, name, parameter: "weight" in name.split("_"),
     "norm": lambda module, name, parameter: _is_norm(module),
     "1d": lambda module, name, parameter: parameter.ndim <= 1,
+    "vector": lambda module, name, parameter: parameter.ndim == 1,
     "matrix": lambda module, name, parameter: parameter.ndim == 2,
     "embedding": lambda module, name, parameter: isinstance(module, nn.Embedding | nn.EmbeddingBag),
-    "depthwise": lambda module, name, parameter: 1 < getattr(module, "groups", 0) == getattr(module, "in_channels", 0),
+    "depthwise": lambda module, name, parameter: 0 < getattr(module, "groups", 0) == getattr(module, "in_channels", 0),
 }
 
 
@@ -33,7 +34,7 @@ def covers(pattern: str, name: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
-def select(root: nn.Module, patterns: Iterable[str]) -> dict[str, nn.Parameter]:
+def select(root: nn.Module, patterns: Iterable[str], optional: bool = False) -> dict[str, nn.Parameter]:
     """The parameters that any pattern matches. A tied one matches by any of its names, and is listed once."""
     places = [
         (f"{prefix}.{name}".lstrip("."), module, name, parameter)
@@ -50,10 +51,10 @@ def select(root: nn.Module, patterns: Iterable[str]) -> dict[str, nn.Parameter]:
                 raise InputError(f"unknown kind of parameter {rest!r}.{suggest(rest, _KINDS)}")
             return {id(place[3]) for place in places if _KINDS[rest](*place[1:])}
         if prefix == "type":
-            found = {id(each) for module in modules(root, [term]).values() for each in module.parameters()}
+            found = {id(each) for module in modules(root, [term], optional).values() for each in module.parameters()}
         else:
             found = {id(place[3]) for place in places if covers(term, place[0])}
-        if not found:
+        if not found and not optional:
             names = [name for name, module in root.named_modules() if name and any(True for _ in module.parameters())]
             raise InputError(
                 f"{term!r} matches no parameter.{_nearest(term, [*names, *(place[0] for place in places)])}"
@@ -63,13 +64,13 @@ def select(root: nn.Module, patterns: Iterable[str]) -> dict[str, nn.Parameter]:
     chosen: set[int] = set()
     for pattern in patterns:
         found = set.intersection(*(matching(term.strip()) for term in pattern.split(" and ")))
-        if not found:
+        if not found and not optional:
             raise InputError(f"{pattern!r} matches no parameter")
         chosen |= found
     return {name: parameter for name, parameter in root.named_parameters() if id(parameter) in chosen}
 
 
-def modules(root: nn.Module, patterns: Iterable[str]) -> dict[str, nn.Module]:
+def modules(root: nn.Module, patterns: Iterable[str], optional: bool = False) -> dict[str, nn.Module]:
     """The outermost modules that each pattern matches, in the order of the patterns."""
     chosen: dict[str, nn.Module] = {}
     everything = {name: module for name, module in root.named_modules() if name}
@@ -80,7 +81,7 @@ def modules(root: nn.Module, patterns: Iterable[str]) -> dict[str, nn.Module]:
             labels = [cls.__name__ for cls in type(module).__mro__] if by_type else [name]
             if any(fnmatchcase(label, wanted) for label in labels) and not (found and name.startswith(f"{found}.")):
                 chosen[found := name] = module
-        if not found:
+        if not found and not optional:
             known = [type(module).__name__ for module in everything.values()] if by_type else list(everything)
             raise InputError(f"{pattern!r} matches no module.{_nearest(wanted, known)}")
     return chosen

@@ -1,5 +1,6 @@
 """How one layer of a config lands on another."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from segue.config.nodes import KeyPath, Layer, Node, Problems
@@ -23,6 +24,10 @@ class Merger:
             return replace(over, value=items)
         if not isinstance(over.value, dict):
             return over
+        if base and _has(base, "_raw_") and not _has(over, "type", "_ref_") and not self.replaces(over, path):
+            inner = over.without(DELETE)
+            merged = self._merge_data(base.value["_raw_"], inner.value.get("_raw_", inner), path)
+            return Node(inner.value | {"_raw_": merged} if "_raw_" in inner.value else {"_raw_": merged}, base.origin)
         if "_raw_" in over.value:
             return over.without(DELETE)
         if self.replaces(over, path) or base is None or "_ref_" in over.value or _has(base, *_WHOLE):
@@ -30,7 +35,7 @@ class Merger:
         if isinstance(base.value, str) and "${" in base.value:
             return replace(base, overlays=(*base.overlays, over))
         if isinstance(base.value, list) and over.origin.layer >= Layer.OVERRIDE and "type" not in over.value:
-            return self._merge_items(base, over, path)
+            return self._merge_items(base, over, path, self.merge)
         if isinstance(base.value, str):
             # A bare name is a component without arguments, so a later layer can give it some.
             return self._merge_mappings(Node({"type": base}, base.origin), over, path)
@@ -52,6 +57,18 @@ class Merger:
             merged[key] = self.merge(merged.get(key), child, (*path, key))
         return Node(merged, base.origin)
 
+    def _merge_data(self, base: Node | None, over: Node, path: KeyPath) -> Node:
+        """Inside `_raw_`, mappings merge as elsewhere, but `type` is a key like any other."""
+        if base is None or not isinstance(over.value, dict):
+            return over
+        if isinstance(base.value, list) and over.origin.layer >= Layer.OVERRIDE:
+            return self._merge_items(base, over, path, self._merge_data)
+        if self.replaces(over, path) or not isinstance(base.value, dict):
+            return over.without(DELETE)
+        children = over.without(DELETE).value.items()
+        merged = {key: self._merge_data(base.value.get(key), child, (*path, key)) for key, child in children}
+        return Node(base.value | merged, base.origin)
+
     def _drop_arguments(self, base: Node, over: Node, path: KeyPath) -> Node:
         kept = {key: child for key, child in base.value.items() if key == "lr" and path[-1:] == ("optimizer",)}
         if dropped := [str(key) for key in base.value if key not in kept and key not in over.value]:
@@ -59,7 +76,7 @@ class Merger:
             self.notes.append(over.value["type"].origin.problem(path, f"{change}, which drops {', '.join(dropped)}"))
         return Node(kept, over.origin)
 
-    def _merge_items(self, base: Node, over: Node, path: KeyPath) -> Node:
+    def _merge_items(self, base: Node, over: Node, path: KeyPath, merge: Callable[..., Node]) -> Node:
         items = list(base.value)
         for key, child in over.value.items():
             index = next((i for i in range(-len(items), len(items)) if str(i) == str(key)), None)
@@ -68,7 +85,7 @@ class Merger:
                     child.origin, path, f"no item {key!r} in this list of {len(items)}; items count from 0"
                 )
             else:
-                items[index] = self.merge(items[index], child, (*path, index))
+                items[index] = merge(items[index], child, (*path, index))
         return replace(base, value=items)
 
 

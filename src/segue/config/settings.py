@@ -80,7 +80,9 @@ class EvalSplit(Split):
     visualizers: dict[str, Annotated[Any, Component("visualizer")] | None] = key(
         "Added to the task's own; `null` removes one of those", dict
     )
-    when: Literal["interval", "end", "manual"] = key("With `evaluate.every`, only at the end, or never", "interval")
+    when: Literal["interval", "end", "manual"] = key(
+        "With `evaluate.every`, only at the end, or only in `segue eval`", "interval"
+    )
     loss: bool | None = key("Also call the task's `loss`; by default only where it is needed", None)
     shuffle: Literal[False] = key("Evaluation keeps the dataset's order", False)
     drop_last: Literal[False] = key("Evaluation counts every sample", False)
@@ -113,6 +115,7 @@ class GroupRule(Section):
     decay_scale: NonNegativeFloat | None = key("Multiplies the weight decay", None)
     schedule: Schedule | None = key("The rate's schedule, in place of the optimizer's", None)
     options: dict[str, Any] = key("Any of the optimizer's settings, such as `momentum`", dict)
+    optional: bool = key("Its patterns may match nothing", False, incidental=True)
 
 
 @dataclass(kw_only=True)
@@ -145,7 +148,9 @@ class Init(Section):
 @dataclass(kw_only=True)
 class Pretrained(Section):
     shorthand = "source"
-    source: Path = key("A run (`RUN[:stage[:step]]`), a safetensors file or a weights-only `.pt` file")
+    source: Path | Annotated[Any, Component("function")] = key(
+        "A run (`RUN[:stage[:step]]`), a safetensors or weights-only `.pt` file, or a function that returns weights"
+    )
     into: str = key("The module to load into, relative to the task", "model")
     rename: dict[str, str] = key("Prefixes in the source, each with the one to put in its place", dict)
     may_differ: list[str] = key("Patterns for keys that may be missing, left over or of another shape", list)
@@ -159,8 +164,16 @@ class Best(Section):
 
 
 @dataclass(kw_only=True)
+class LaterInterval(Section):
+    start: Position = key("From here on")
+    every: Interval = key("How often")
+
+
+@dataclass(kw_only=True)
 class Evaluate(Section):
     every: Interval | None = key("How often, besides the end of the stage", None)
+    start: Position = key("Nothing is evaluated before this", parse(0))
+    then: list[LaterInterval] = key("Intervals that take the place of `every` later in the stage", list)
     best: Best | None = key("The metric whose best checkpoint is kept", None)
     weights: Literal["average", "live"] | None = key("What is scored and exported; the average if there is one", None)
 
@@ -283,8 +296,13 @@ class Settings(Section):
     )
     runtime: Runtime = key("Device, precision and processes", Runtime)
     restrictions: list[str] = key("Comparisons that must hold, such as `a.b <= c.d`", list, incidental=True)
+    unsettled: dict[str, str] = key(
+        "Open questions by name; nothing trains until each is removed", dict, incidental=True
+    )
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
+        for name, question in self.unsettled.items():
+            yield f"unsettled.{name}", f"{question.rstrip('.')}. Settle this, then remove the entry"
         if self.length is None and not getattr(getattr(self.schedule, "factory", None), "supplies_length", False):
             yield "length", "missing; say how long to train, as in `length: 4 epochs`"
         if self.optimizer is None and not self.optimizers:

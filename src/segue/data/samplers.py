@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 from torch.utils.data import Sampler
 
-from segue.data.datasets import labels_of
+from segue.data.datasets import column_of, labels_of
 from segue.errors import InputError
 
 
@@ -81,6 +81,34 @@ class Identities(Sequential):
         # An identity with too few samples repeats them.
         picks = [np.resize(np.random.permutation(self.groups[group]), self.per_identity) for group in chosen]
         return np.concatenate(picks)[: self.size]
+
+
+class Grouped(Sequential):
+    """Shuffled, but each run of `size` samples agrees in the dataset's column `by`. What is left over comes last."""
+
+    def __init__(self, dataset: Any, batch_size: int, by: str, size: PositiveInt | None = None) -> None:
+        if (column := column_of(dataset, by)) is None:
+            raise InputError(f"the dataset has no attribute or column {by!r} with one value per sample")
+        self.column, self.run, self.size = column, size or batch_size, len(dataset)
+
+    def order(self) -> np.ndarray:
+        shuffled = np.random.permutation(self.size)
+        shuffled = shuffled[np.argsort(self.column[shuffled], kind="stable")]
+        groups = np.split(shuffled, np.unique(self.column[shuffled], return_index=True)[1][1:])
+        runs = np.concatenate([group[len(group) % self.run :] for group in groups]).reshape(-1, self.run)
+        return np.concatenate(
+            [np.random.permutation(runs).ravel(), *(group[: len(group) % self.run] for group in groups)]
+        )
+
+
+class Repeated(Sequential):
+    """Repeated augmentation: a random share of the samples, each `times` in a row, in an epoch of the usual length."""
+
+    def __init__(self, dataset: Any, times: PositiveInt = 3) -> None:
+        self.size, self.times = len(dataset), times
+
+    def order(self) -> np.ndarray:
+        return np.random.permutation(self.size)[np.arange(self.size) // self.times]
 
 
 def _labels(dataset: Any) -> np.ndarray:

@@ -140,10 +140,12 @@ class Context:
 
     def higher_is_better(self, metric: str, mode: str | None = None) -> bool:
         """The direction of an evaluation metric, or an InputError if there is no such metric or it has none."""
-        parent = metric.rpartition("/")[0] + "/*"
-        if metric not in self.directions and parent not in self.directions:
+        known = [name for name in self.directions if name.endswith("/*") and metric.startswith(name[:-1])]
+        if metric not in self.directions and not known:
             raise InputError(f"no evaluation gives {metric!r}.{suggest(metric, self.directions)}")
-        direction = self.directions.get(metric, self.directions.get(parent)) if mode is None else mode == "max"
+        direction = (
+            self.directions[metric if metric in self.directions else known[0]] if mode is None else mode == "max"
+        )
         if direction is None:
             raise InputError(f"{metric!r} does not say whether higher is better; add `mode: max` or `mode: min`")
         return direction

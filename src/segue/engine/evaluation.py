@@ -52,7 +52,7 @@ class Evaluator:
     def run(self, ctx: Context) -> dict[str, Any]:
         scores = self._feed(ctx, self.metrics, self.limit)
         for name, metric in self.metrics.items():
-            scores |= _flatten(f"{self.name}/{name}".rstrip("/"), metric.compute())
+            scores |= _flatten(self._key(name, metric), metric.compute())
         return scores
 
     def tables(self) -> dict[str, Any]:
@@ -67,7 +67,7 @@ class Evaluator:
             key: False if key.startswith(f"{self.name}/loss") else None for key in self._feed(ctx, metrics, 1)
         }
         for name, metric in metrics.items():
-            key = f"{self.name}/{name}".rstrip("/")
+            key = self._key(name, metric)
             try:
                 with warnings.catch_warnings(action="ignore"):
                     keys = list(_flatten(key, metric.compute()))
@@ -76,6 +76,9 @@ class Evaluator:
             rising = getattr(metric, "higher_is_better", None)
             found |= {each: rising.get(each[len(key) + 1 :]) if isinstance(rising, dict) else rising for each in keys}
         return found
+
+    def _key(self, name: str, metric: Any) -> str:
+        return self.name if not name or getattr(metric, "names_itself", False) else f"{self.name}/{name}"
 
     def _feed(self, ctx: Context, metrics: dict[str, Any], limit: int | None) -> dict[str, Any]:
         with ctx.logging_as(self.name) as meter, evaluating(ctx.task):

@@ -28,6 +28,8 @@ class Task(nn.Module):
 
     predictor = "outputs"
     """The registered predictor that `segue predict` uses, unless the config names another."""
+    lockstep = False
+    """Set it if `loss` communicates between processes, so that each makes the same number of passes."""
 
     def loss(self, batch: Any, ctx: "Context") -> Losses:
         """A mean over the micro-batch: one tensor, or named terms, which are weighted, added and each logged."""

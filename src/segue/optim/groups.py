@@ -37,7 +37,7 @@ def settings_by_parameter(task: nn.Module, stage: Stage) -> dict[str, Group]:
             found[names[id(parameter)]] = Group(*scales, dict(options), labels=[label])
     for label, rule in stage.settings.param_groups.items():
         with stage.at("param_groups", label, "match"):
-            matched = patterns.select(task, rule.match)
+            matched = patterns.select(task, rule.match, rule.optional)
         for group in (found[name] for name in matched):
             group.labels.append(label)
             group.options |= rule.options

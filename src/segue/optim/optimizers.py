@@ -78,12 +78,12 @@ class Optimizers:
         return None if rate is None else float(rate)
 
     def schedule(self, progress: Progress) -> None:
-        values: dict[int, float] = {}
+        values: dict[tuple[int, float], float] = {}
         for drive in self._drives:
-            if id(drive.schedule) not in values:
-                values[id(drive.schedule)] = float(drive.schedule(progress))
-            factor, base = values[id(drive.schedule)], drive.base
-            scheduled = (base[0] * factor, *base[1:]) if drive.key == "betas" else base * factor
+            base = drive.base[0] if drive.key == "betas" else drive.base
+            if (key := (id(drive.schedule), base)) not in values:
+                values[key] = base * float(drive.schedule(Progress(progress.step, progress.clock, base)))
+            scheduled = (values[key], *drive.base[1:]) if drive.key == "betas" else values[key]
             drive.optimizer.param_groups[drive.group][drive.key] = scheduled
 
     def clear_gradients(self) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from segue.config.annotations import Interval, Position
 from segue.config.spec import Component
-from segue.durations import Progress, parse
+from segue.durations import Clock, Progress, parse
 
 AnySchedule = Annotated[Callable[[Progress], float], Component("schedule")]
 
@@ -38,7 +38,7 @@ class Schedule:
         elif at.step < warmup and self.warmup_from is not None:
             ramp = _between(self.warmup_from, 1, at.step / warmup)
         if self.starts_after_warmup:
-            at = Progress(max(at.step, warmup), at.clock).within(warmup, at.clock.total)
+            at = at.within(warmup, at.clock.total)
         return self.scale * ramp * self.value(at)
 
 
@@ -52,13 +52,19 @@ class Constant(Schedule):
 
 @dataclass(kw_only=True)
 class Linear(Schedule):
-    """A straight line from `start` to `end`."""
+    """A straight line from `start` to `end`. `end_value` gives the end as a rate, the same for every group."""
 
     start: float = 1.0
     end: float = 0.0
+    end_value: NonNegativeFloat | None = None
 
     def value(self, at: Progress) -> float:
-        return _between(self.start, self.end, at)
+        return _between(self.start, self._end(at), at)
+
+    def _end(self, at: Progress) -> float:
+        return (
+            self.end_value / (at.base * self.scale) if self.end_value is not None and at.base * self.scale else self.end
+        )
 
 
 @dataclass(kw_only=True)
@@ -68,15 +74,18 @@ class Polynomial(Linear):
     power: PositiveFloat = 1.0
 
     def value(self, at: Progress) -> float:
-        return _between(self.end, self.start, max(1 - at, 0) ** self.power)
+        return _between(self._end(at), self.start, max(1 - at, 0) ** self.power)
 
 
 @dataclass(kw_only=True)
 class Cosine(Linear):
-    """Half a cosine from `start` to `end`."""
+    """Half a cosine from `start` to `end`, which takes the whole stage unless it has a `period`."""
+
+    period: Interval | None = None
 
     def value(self, at: Progress) -> float:
-        return _eased(self.start, self.end, at)
+        share = min(at.step / max(at.clock.steps(self.period), 1), 1) if self.period else at
+        return _eased(self.start, self._end(at), share)
 
 
 @dataclass(kw_only=True)
@@ -90,7 +99,7 @@ class CosineRestarts(Linear):
         step, period = at.step, max(at.clock.steps(self.period), 1)
         while self.period_scale > 1 and step >= period:
             step, period = step - period, period * self.period_scale
-        return _eased(self.start, self.end, step % period / period)
+        return _eased(self.start, self._end(at), step % period / period)
 
 
 @dataclass(kw_only=True)
@@ -159,18 +168,19 @@ class WarmupStableDecay(Schedule):
 
 @dataclass(kw_only=True)
 class Window:
-    """A schedule that runs its whole course between two positions."""
+    """A schedule that runs its whole course between two positions. With `every`, it moves only that often."""
 
     schedule: AnySchedule
     start: Position | None = None
     end: Position | None = None
+    every: Interval | None = None
 
     def bounds(self, at: Progress, default_start: int = 0) -> tuple[int, int]:
         start = default_start if self.start is None else at.clock.steps(self.start)
         return start, at.clock.total if self.end is None else at.clock.steps(self.end)
 
     def value(self, at: Progress, start: int, end: int) -> float:
-        return self.schedule(Progress(min(at.step, end), at.clock).within(start, end))
+        return self.schedule(at.within(start, end, max(at.clock.steps(self.every), 1) if self.every else 1))
 
 
 @dataclass(kw_only=True)
@@ -191,11 +201,22 @@ class Chain(Schedule):
 
 @dataclass(kw_only=True)
 class Product(Chain):
-    """The product of windows. Each is 1 before its start, and holds its last value after its end."""
+    """The product of windows. Each is 1 before its start, and holds its last value after its end.
+
+    With `substeps`, the windows count that many for each step, and a step takes the value at the last of them.
+    """
+
+    substeps: PositiveInt = 1
 
     def value(self, at: Progress) -> float:
-        spans = [(window, *window.bounds(at)) for window in self.windows]
-        return math.prod(window.value(at, start, end) for window, start, end in spans if at.step >= start)
+        per_epoch, parts = at.clock.steps_per_epoch, self.substeps
+        step, clock = (at.step + 1) * parts - 1, Clock(at.clock.total * parts, per_epoch and per_epoch * parts)
+        value = 1.0
+        for window in self.windows:
+            now = Progress(step, clock, at.base * self.scale * value)
+            start, end = window.bounds(now)
+            value *= window.value(now, start, end) if step >= start else 1
+        return value
 
 
 def _between(start: float, end: float, share: float) -> float:

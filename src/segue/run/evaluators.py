@@ -23,7 +23,8 @@ def make_evaluator(
     cut = Cut(split.batch_size or train.batch_size, micro_batch_size, dist.rank(), dist.size(), ctx.runtime.lockstep)
     with stage.at(*path):
         stream = make_stream(dotted(path), split, dataset, builder, cut, stream_seed(stage, path), ctx.device, False)
-    metrics = _without_removed(ctx.task.default_metrics() | builder.build(split.metrics))
+    configured = {name: builder.build(spec, scored_dataset=dataset) for name, spec in split.metrics.items()}
+    metrics = _without_removed(ctx.task.default_metrics() | configured)
     visualizers = _without_removed(ctx.task.default_visualizers() | builder.build(split.visualizers))
     with_loss = with_loss or not metrics if split.loss is None else split.loss
     with stage.at(*path, "metrics"):

@@ -102,6 +102,8 @@ def _plain(value: Any, path: KeyPath) -> Any:
         return found
     if isinstance(value, Spec):
         return _plain_spec(value, path)
+    if isinstance(value, Given) and isinstance(value.written, dict) and "dataset" in path:
+        return _plain(value.written, path)
     if isinstance(value, dict):
         return {str(key): _plain(child, (*path, key)) for key, child in value.items()}
     if isinstance(value, list | tuple):

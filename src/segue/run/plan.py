@@ -1,11 +1,12 @@
 """Comparing a config with what a run folder holds: which stages are reused, resumed, amended or refused."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from segue.checkpoint.manifest import Checkpoint
 from segue.config.loading import Config, Stage
-from segue.errors import InputError, suggest
+from segue.errors import ConfigError, InputError, suggest
 from segue.notices import warn
 from segue.run import identity, weights
 from segue.run.folder import RunFolder, find_checkpoint, split_address
@@ -35,7 +36,8 @@ class Planned:
         """The checkpoint whose weights carry over. An error if that, or any pretrained weights, are gone."""
         with self.stage.at("pretrained"):
             for entry in weights.pretrained_of(self.stage.settings):
-                weights.locate(entry.source)
+                if isinstance(entry.source, Path):
+                    weights.locate(entry.source)
         with self.stage.at("start_from"):
             if self.parent:
                 return find_checkpoint(folder, self.parent)
@@ -91,6 +93,8 @@ def _plan_stage(stage: Stage, position: int, earlier: list[Stage], record: dict[
             origins |= {key: weights.describe_source(source)} if source else {}
         except InputError as error:
             if key not in then.get("weights", {}):  # A stage that has started can do without its source.
+                if isinstance(error, ConfigError):
+                    raise
                 hint = suggest(source, [each.name for each in earlier]) if key == "start_from" else ""
                 raise stage.error((key.partition(".")[0],), f"{error}.{hint}") from error
             origins[key] = then["weights"][key]

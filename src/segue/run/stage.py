@@ -54,11 +54,10 @@ class StageRun:
         self.books = _Books(identity)
         self.books.input = next((each.input for each in training.evaluators.values()), None)
         self.state = State(training, books=self.books)
-        checkpoint = self.settings.checkpoint
-        self.log_every, self.evaluate_every = (
-            self._steps(self.settings.log.every),
-            self._steps(self.settings.evaluate.every),
-        )
+        checkpoint, evaluate = self.settings.checkpoint, self.settings.evaluate
+        self.log_every, self.evaluate_from = self._steps(self.settings.log.every), self._steps(evaluate.start)
+        later = sorted((self._steps(each.start), self._steps(each.every)) for each in evaluate.then)
+        self.evaluate_every = [(0, self._steps(evaluate.every)), *later]
         self.save_every, self.keep_every = self._steps(checkpoint.every), self._steps(checkpoint.keep_every)
 
     def begin(self, checkpoint: Checkpoint | None) -> None:
@@ -104,7 +103,7 @@ class StageRun:
             self.journal.tick(ctx)
             self.journal.write_images(ctx)
             timer.lap("logging")
-            if self.evaluate_every and ctx.step % self.evaluate_every == 0 and ctx.step < ctx.length:
+            if self._evaluation_is_due():
                 self._evaluate(("interval",))
             self._agree()
             if ctx.finished:
@@ -115,6 +114,11 @@ class StageRun:
                 self.writer.wait()
                 raise Stopped(f"Stopped by {self.stops.reason or 'request'} at step {ctx.step} of {ctx.stage}")
             self._look_ahead()
+
+    def _evaluation_is_due(self) -> bool:
+        step = self.ctx.step
+        every = next(every for start, every in reversed(self.evaluate_every) if step >= start)
+        return every > 0 and step % every == 0 and self.evaluate_from <= step < self.ctx.length
 
     def _look_ahead(self) -> None:
         coming = self.ctx.step + 1

@@ -67,12 +67,14 @@ class Survey:
         return {dotted(path): datasets.fingerprint(dataset) for path, dataset in training.items()}
 
 
-def build_datasets(stage: Stage) -> Survey:
+def build_datasets(stage: Stage, manual: bool = False) -> Survey:
+    """A split that only `segue eval` scores is left out unless `manual`, so its data need not be there yet."""
     builder, built = Builder(stage.settings.seed, reseed), {}
     with dist.rank_zero_first():
         for path, split in splits_of(stage).items():
-            with stage.at(*path):
-                built[path] = make_dataset(split, builder)
+            if manual or getattr(split, "when", None) != "manual":
+                with stage.at(*path):
+                    built[path] = make_dataset(split, builder)
     datasets.align_classes(built.values())
     survey = Survey(built, {})
     survey.facts["classes"] = max(filter(None, map(datasets.classes_of, survey.training)), key=len, default=None)

@@ -1,5 +1,6 @@
 """Where a stage's first weights come from, and how its last ones are written."""
 
+import hashlib
 import pickle
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from segue import dist, patterns
@@ -17,6 +18,7 @@ from segue.checkpoint.writing import write_tensors
 from segue.config.building import Builder
 from segue.config.loading import Stage
 from segue.config.settings import Pretrained, Settings
+from segue.config.spec import Given, Spec
 from segue.errors import InputError, suggest
 from segue.files import read_json
 from segue.notices import say
@@ -24,6 +26,8 @@ from segue.optim.freezing import frozen_keys
 from segue.randomness import reseed
 from segue.run.folder import RECORD, find_checkpoint, split_address
 from segue.seeds import derive
+
+Source = str | Path | Spec | Given
 
 
 def carry(task: nn.Module, source: Checkpoint, task_now: Any, classes: list[str] | None, lifelong: bool) -> set[str]:
@@ -96,37 +100,50 @@ def pretrained_of(settings: Settings) -> list[Pretrained]:
     return entries if isinstance(entries, list) else [entries] if entries else []
 
 
-def describe_source(source: str | Path) -> str:
+def describe_source(source: Source) -> str:
     """What a source of weights is, wherever it lies."""
+    if isinstance(source, Spec | Given):
+        copies = {key: value.to("cpu", copy=True).contiguous() for key, value in read_weights(source).items()}
+        return hashlib.sha256(save(copies)).hexdigest()[:20]
     found = locate(source)
     if isinstance(found, Path):
         return describe_file(found)["sha256"][:20]
     return f"{read_json(found.stage / RECORD)['identity']} at step {found.step}"
 
 
-def read_weights(source: str | Path) -> dict[str, Tensor]:
-    """From a file or, for a run, its model as evaluation saw it."""
-    path = locate(source)
-    if isinstance(path, Checkpoint):
-        averaged = read_json(path.stage / RECORD)["weights"] == "average"
-        state = read(path, ["task", "average"])
+def read_weights(source: Source) -> dict[str, Tensor]:
+    """From a function, a file or, for a run, its model as evaluation saw it."""
+    if isinstance(source, Spec | Given):
+        content = Builder(0, reseed).build(source)
+    elif isinstance(found := locate(source), Checkpoint):
+        averaged = read_json(found.stage / RECORD)["weights"] == "average"
+        state = read(found, ["task", "average"])
         merged = state["task"] | (state.get("average", {}) if averaged else {})
         inner = {key.removeprefix("model."): value for key, value in merged.items() if key.startswith("model.")}
         return inner or merged
+    else:
+        content = _read_file(found)
+    for wrapper in ("state_dict", "model_state_dict", "model"):
+        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
+            content = content[wrapper]
+    if not isinstance(content, dict) or not any(isinstance(value, Tensor) for value in content.values()):
+        raise InputError(f"{_name(source)} holds no mapping from names to tensors")
+    return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
+
+
+def _read_file(path: Path) -> Any:
     try:
-        content = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        return load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{path} holds more than weights, or is no PyTorch file; Segue never unpickles objects"
         ) from error
     except (SafetensorError, RuntimeError, EOFError, OSError, LookupError, ValueError) as error:
         raise InputError(f"cannot read weights from {path}: {error}") from error
-    for wrapper in ("state_dict", "model_state_dict", "model"):
-        if isinstance(content, dict) and isinstance(content.get(wrapper), dict):
-            content = content[wrapper]
-    if not isinstance(content, dict) or not any(isinstance(value, Tensor) for value in content.values()):
-        raise InputError(f"{path} holds no mapping from names to tensors")
-    return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
+
+
+def _name(source: Source) -> str:
+    return str(source.name if isinstance(source, Spec) else getattr(source, "written", source))
 
 
 def write_weights(model: nn.Module, path: Path) -> None:
@@ -176,11 +193,11 @@ def _load_pretrained(task: nn.Module, entry: Pretrained) -> set[str]:
     ]
     if refused or not loaded:
         more = [f"and {len(refused) - 12} more"] if len(refused) > 12 else []
-        listing = "\n  ".join([f"{entry.source} does not fit {entry.into or 'the task'}:", *refused[:12], *more])
+        listing = "\n  ".join([f"{_name(entry.source)} does not fit {entry.into or 'the task'}:", *refused[:12], *more])
         raise InputError(f"{listing}\nMap prefixes with `rename`, or name what may differ in `may_differ`.")
     module.load_state_dict(loaded, strict=False)
     left = f" Not loaded: {_summary(faults, own | given)}." if faults else ""
-    say(f"Loaded {len(loaded)} of {len(own)} tensors from {entry.source} into {entry.into or 'the task'}.{left}")
+    say(f"Loaded {len(loaded)} of {len(own)} tensors from {_name(entry.source)} into {entry.into or 'the task'}.{left}")
     return {f"{entry.into}.{key}".lstrip(".") for key, value in own.items() if id(value) in filled}
 
 

@@ -28,7 +28,10 @@ class Runtime:
         self.strategy: Strategy = chosen or (DDP() if several else Strategy())
         self._shares_statistics = settings.sync_batchnorm and several
         self._statistics: modules.SharedStatistics | None = None
-        self.lockstep = self.strategy.lockstep or self._shares_statistics
+        task = getattr(stage.settings.task, "factory", None) or getattr(stage.settings.task, "value", None)
+        self.lockstep = (
+            self.strategy.lockstep or self._shares_statistics or (several and getattr(task, "lockstep", False))
+        )
 
     def prepare(self, task: nn.Module, undo: ExitStack) -> None:
         settings = self._stage.settings.runtime

@@ -90,7 +90,9 @@ def _scorer(opened: Opened, wanted: list[str], undo: ExitStack) -> Callable[[], 
     settings.runtime.strategy = "auto"
     training = None
     if settings.federation:
-        training = FederatedTraining(stage, build_datasets(stage), Start(device, precision, load_weights=False), undo)
+        training = FederatedTraining(
+            stage, build_datasets(stage, manual=True), Start(device, precision, load_weights=False), undo
+        )
         training.ctx.out = Path(undo.enter_context(tempfile.TemporaryDirectory()))
         ctx, evaluators = training.ctx, {name: training.evaluator(name) for name in _chosen(training.splits(), wanted)}
     else:
