@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import segue
-from segue.cli import using
+from segue.cli import importing, using
 from segue.cli.arguments import ConfigName, Overrides, Processes, app, is_first_process, launch_ranks, needs_launch
 from segue.errors import SegueError, Stopped
 from segue.notices import say
@@ -182,6 +182,7 @@ def sweep(
 
 
 app.add_typer(using.commands)
+app.add_typer(importing.commands)
 
 
 def _load(config: str, overrides: list[str] | None, complete: bool = True) -> Any:

@@ -72,7 +72,8 @@ class Evaluator:
                 with warnings.catch_warnings(action="ignore"):
                     keys = list(_flatten(key, metric.compute()))
             except (ValueError, RuntimeError, ArithmeticError, IndexError):
-                keys = [key, f"{key}/*"]  # One batch can be too little, as for a ranking.
+                keys = []
+            keys = keys or [key, f"{key}/*"]  # One batch can be too little, as for a ranking.
             rising = getattr(metric, "higher_is_better", None)
             found |= {each: rising.get(each[len(key) + 1 :]) if isinstance(rising, dict) else rising for each in keys}
         return found

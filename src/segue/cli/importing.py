@@ -1,0 +1,54 @@
+"""The command that translates other frameworks' configs."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from segue.errors import InputError
+from segue.notices import say
+
+commands = typer.Typer()
+
+
+@commands.command("import")
+def import_config(
+    config: Annotated[Path, typer.Argument(metavar="MMCONFIG", help="An OpenMMLab config. It is executed.")],
+    options: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="More of --cfg-options.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="The file to write; stdout by default.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, help="The GPUs that it is written for; 1 by default.")] = None,
+    cfg_options: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Overrides, as MMEngine takes them.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write an OpenMMLab config as a Segue config. This executes MMCONFIG, as MMEngine does."""
+    from segue.files import write_text
+    from segue.interop.reading import read
+    from segue.interop.translation import translate
+    from segue.interop.writing import to_yaml
+
+    config, out = config.expanduser(), out and out.expanduser()
+    if out and out.exists() and (not force or out.is_dir() or out.resolve() == config.resolve()):
+        raise InputError(f"{out} exists; name another file" + ", or add --force" * (not force))
+    say(f"Executing {config} with MMEngine's loader.")
+    draft = translate(read(config, [*(cfg_options or ()), *(options or ())]), gpus, out.parent if out else Path())
+    text = to_yaml(draft, config.name)
+    if out:
+        try:
+            out.parent.mkdir(parents=True, exist_ok=True)
+            write_text(out, text)
+        except OSError as error:
+            raise InputError(f"cannot write {out}: {error.strerror}") from error
+    else:
+        print(text, end="")
+    for note in draft.notes:
+        say(f"note: {note}")
+    for question in draft.unsettled.values():
+        say(f"unsettled: {question}.")
+    if draft.unsettled:
+        say("Nothing trains until each entry under `unsettled` is settled and removed.")
+    if out:
+        say(f"Wrote {out}.")

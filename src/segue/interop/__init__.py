@@ -1,0 +1,1 @@
+"""Translating an OpenMMLab config into a Segue config."""
