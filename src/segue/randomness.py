@@ -22,9 +22,14 @@ def reseed(seed: int, device: torch.device | None = None) -> None:
 def preserved() -> Iterator[None]:
     """Give the caller's generators back as they were."""
     python, numpy = random.getstate(), np.random.get_state()
+    mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
+    # All of them, since a process moves to its own GPU only once it has joined the others.
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
-        with torch.random.fork_rng(devices=[torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
+        with torch.random.fork_rng(devices=gpus, device_type="cuda"):
             yield
     finally:
+        if mps is not None:
+            torch.mps.set_rng_state(mps)
         random.setstate(python)
         np.random.set_state(numpy)

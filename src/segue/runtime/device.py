@@ -1,10 +1,11 @@
 """The device, the precision and torch's global switches, for the length of one stage."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from segue.config import settings
 from segue.errors import InputError
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# torch 2.9 reuses a weight's cast from under `no_grad`, and the weight then gets no gradient. 2.14 is known not to.
+_CACHE_CASTS = torch.__version__ >= "2.14"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -50,34 +53,48 @@ class Precision:
         self.scaler = torch.amp.GradScaler(device.type) if name == "fp16" else None
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self._device.type, _DTYPES[self.name]) if self.name in _DTYPES else nullcontext()
+        if self.name not in _DTYPES:
+            return nullcontext()
+        return torch.autocast(self._device.type, _DTYPES[self.name], cache_enabled=_CACHE_CASTS)
 
 
 @contextmanager
 def configured(runtime: settings.Runtime, device: torch.device, threads: int) -> Iterator[None]:
     """Set torch's switches, and put them back afterwards."""
     with ExitStack() as undo:
-
-        def switch(owner: Any, name: str, value: Any) -> None:
-            undo.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
         undo.enter_context(torch.enable_grad())
         if runtime.deterministic:
             was = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
             undo.callback(torch.use_deterministic_algorithms, was[0], warn_only=was[1])
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
         if device.type == "cuda":
+            # It is read once, at the first matrix product, and a later stage may be deterministic.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             undo.enter_context(torch.cuda.device(device))
-            switch(torch.backends.cudnn, "benchmark", runtime.cudnn_benchmark and not runtime.deterministic)
-            switch(torch.backends.cudnn, "allow_tf32", runtime.tf32)
-            switch(torch.backends.cuda.matmul, "allow_tf32", runtime.tf32)
+            undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = runtime.cudnn_benchmark and not runtime.deterministic
+            _allow_tf32(runtime.tf32, undo)
         if device.type == "cpu":
             keep_freed_memory()
+        else:
+            gc.collect()  # Cycles can hold an earlier stage's weights and optimizer, and a full device frees none.
         yield
+
+
+def _allow_tf32(allowed: bool, undo: ExitStack) -> None:
+    """torch has older and newer switches, and reading an older one raises an error unless they agree."""
+    backends: Any = torch.backends
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    for older, newer in ((matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])):
+        for each in newer:
+            undo.callback(setattr, each, "fp32_precision", each.fp32_precision)
+        with suppress(RuntimeError):
+            undo.callback(setattr, older, "allow_tf32", older.allow_tf32)
+        older.allow_tf32 = allowed
+        for each in newer:
+            each.fp32_precision = "tf32" if allowed else "ieee"
 
 
 def synchronize(device: torch.device) -> None:
