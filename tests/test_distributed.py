@@ -64,6 +64,12 @@ class Scaled(torch.nn.Module):
         return torch.nn.functional.cross_entropy(scores * self.scale, labels)
 
 
+class Unbiased(parts.Net):
+    def __init__(self):
+        super().__init__(norm=True)
+        self.backbone[0][1].bias = None  # As `bias=False` leaves it, where torch has that.
+
+
 UNEVEN = {"data__train__dataset__size": 15, "data__train__batch_size": 7, "data__train__dataset__noise": 0.1}
 CURRICULUM = {"head": {"train_only": ["model.head"]}, "full": {"keep_optimizer": True}}
 # The last batch of each epoch has one sample, and leaves the other ranks with nothing.
@@ -82,6 +88,7 @@ SAME_TO_ROUNDING = {
     ),
     "dropout": config(task__model__dropout=0.5, data__train__micro_batch_size=1),
     "batchnorm": config(task__model__norm=True, runtime__sync_batchnorm=True),
+    "batchnorm-unbiased": config(task__model="test_distributed.Unbiased", runtime__sync_batchnorm=True),
     "gan": config(**GAN, **UNEVEN),
     "learnt-loss": config(task__losses={"scaled": "test_distributed.Scaled"}),
     "mixup": config(**UNEVEN, data__train__batch_transforms=[{"type": "mixup", "alpha": 1}]),

@@ -11,13 +11,27 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.checkpoint import checkpoint
 
+_MOST_GRAPHS = 64
+
 
 def compile_networks(task: nn.Module, undo: ExitStack) -> None:
+    # Each shape, mode and set of frozen weights takes a graph, and torch stops at 8 in a process's second stage or so.
+    # What then runs uncompiled would be compiled after a resume, with other bits.
+    config: Any = torch._dynamo.config
+    undo.enter_context(config.patch(recompile_limit=max(config.recompile_limit, _MOST_GRAPHS)))
     for child in task.children():
         if any(True for _ in child.parameters()):
             # Dynamic shapes would make the kernels, and so the bits, depend on the shapes seen since the launch.
-            child.compile(dynamic=False)
+            if type(child).forward.__module__.startswith("torch.nn."):
+                # torch 2.9 starts no graph in its own code, so `compile` does nothing on a Sequential.
+                child._compiled_call_impl = partial(torch.compile(_call, dynamic=False), child)
+            else:
+                child.compile(dynamic=False)
             undo.callback(setattr, child, "_compiled_call_impl", None)
+
+
+def _call(module: nn.Module, /, *arguments: Any, **named: Any) -> Any:
+    return module._call_impl(*arguments, **named)
 
 
 def recompute(module: nn.Module, undo: ExitStack) -> None:
@@ -70,8 +84,10 @@ class SharedStatistics:
                 norm.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(norm.running_var.dtype), share)
         scale = torch.rsqrt(variance + norm.eps).to(values.dtype)
         result = (values - mean.to(values.dtype).view(shape)) * scale.view(shape)
-        if norm.affine:
-            result = result * norm.weight.view(shape) + norm.bias.view(shape)
+        if norm.weight is not None:
+            result = result * norm.weight.view(shape)
+        if norm.bias is not None:
+            result = result + norm.bias.view(shape)
         return result.to(inputs.dtype)
 
 

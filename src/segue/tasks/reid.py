@@ -34,11 +34,10 @@ class Embedder(nn.Module):
         self.backbone, self.neck = backbone, nn.BatchNorm1d(top.channels)
         self.neck.bias.requires_grad_(False)  # Cosines are taken about the origin.
 
-    def features(self, images: Tensor) -> Tensor:
-        return pooled(self.backbone(images)[self.level])
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.neck(self.features(images))
+    def forward(self, images: Tensor, with_neck: bool = True) -> Tensor:
+        """Training goes through here too, since `runtime.compile` compiles nothing else."""
+        features = pooled(self.backbone(images)[self.level])
+        return self.neck(features) if with_neck else features
 
 
 class ReId(Task):
@@ -66,7 +65,7 @@ class ReId(Task):
         self.smoothing, self.margin = smoothing, margin
 
     def loss(self, batch: Any, ctx: Context) -> dict[str, Tensor]:
-        features, identities = self.model.features(batch[0]), batch[1]
+        features, identities = self.model(batch[0], with_neck=False), batch[1]
         scores = self.classifier(self.model.neck(features))
         terms = {"identity": functional.cross_entropy(scores, identities, label_smoothing=self.smoothing)}
         return terms if self.margin is None else terms | {"triplet": hard_triplet(features, identities, self.margin)}
