@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -33,6 +34,10 @@ class Pipeline:
     skip_unreadable: bool = False
     observer: Callable[[str, Any], None] | None = None
     """Sees every intermediate result, with the key path of the component that made it."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is not forked is sent no batch transform: it runs none, and they may hold device tensors."""
+        return vars(self) | {"batch_transforms": [SimpleNamespace(mixes=each.mixes) for each in self.batch_transforms]}
 
     def sample(self, samples: Any, index: int, seed: int, name: Callable[[int], str]) -> Any:
         """Read and transform one sample under its own seed."""

@@ -1,11 +1,14 @@
 """DataLoader as a pool of worker processes that leave signals to the main process and never outlive it."""
 
+import gc
+import multiprocessing
 import os
 import signal
 import threading
 import time
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,14 +29,14 @@ class Workers:
                 batch_size=None,
                 num_workers=count,
                 collate_fn=_as_it_is,
-                worker_init_fn=_ignore_signals,
+                worker_init_fn=_start,
                 generator=torch.Generator(),
                 **options,
             )
         self._iterator: Any = None
 
     def __iter__(self) -> Iterator[Any]:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _uncollected():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             self._iterator = iter(self._loader)
         for item in self._iterator:
@@ -56,8 +59,22 @@ def _as_it_is(item: Any) -> Any:
     return item
 
 
-def _ignore_signals(worker: int) -> None:
-    """Ctrl-C and a scheduler's SIGTERM reach the whole process group, and the current step still needs its data."""
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A forked worker inherits the garbage, and aborts if it frees a CUDA event or a pinned tensor among it."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _start(worker: int) -> None:
+    gc.freeze()
+    gc.enable()
+    # Ctrl-C and a scheduler's SIGTERM reach the whole process group, and the current step still needs its data.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
@@ -65,6 +82,7 @@ def _ignore_signals(worker: int) -> None:
 
 def _follow_parent(parent: int) -> None:
     """The loader notices a killed parent too, but then waits for ever to flush a full pipe."""
-    while os.getppid() == parent:
+    starter: Any = multiprocessing.parent_process()  # Not the parent under a fork server, which outlives it.
+    while os.getppid() == parent and starter.is_alive():
         time.sleep(0.5)
     os._exit(1)
