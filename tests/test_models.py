@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ import segue
 from segue import catalog
 from segue.config.building import Builder
 from segue.config.loading import load
+from segue.lifelong.importance import grown
 from segue.metrics.iou import MeanIoU
 from segue.randomness import reseed
 from segue.tasks.language_model import LanguageModel, perplexity
+from segue.tasks.supervised import Supervised
 
 IMAGE, CLIP = [3, 64, 64], [3, 4, 16, 16]
 BACKBONES = [
@@ -154,3 +157,19 @@ def test_ignored_pixels_count_in_no_loss_and_reach_metrics_as_stated(own, task_l
     scored = task.evaluate(batch, None)
     assert task.count(batch) == {"ce": 1} and scored.losses["ce"].item() == pytest.approx(math.log(2))
     assert scored.outputs[1].tolist() == [[[1, ignored, ignored]]]
+
+
+def test_bound_class_weights_and_remembered_weights_follow_the_device():
+    task = Supervised(nn.Linear(2, 3), {"ce": partial(nn.functional.cross_entropy, weight=torch.ones(3))}).to("meta")
+    task.loss((torch.ones(4, 2, device="meta"), torch.ones(4, dtype=torch.long, device="meta")), None)
+    assert task.terms["ce"].keywords["weight"].is_meta and grown(torch.ones(3), task.model.bias).is_meta
+
+
+def test_a_deterministic_loss_over_pixels_takes_rows_off_the_cpu(monkeypatch):
+    scores, masks = torch.randn(2, 3, 4, 5, requires_grad=True), torch.randint(3, (2, 4, 5))
+    loss = nn.CrossEntropyLoss(ignore_index=1)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    found = Supervised(nn.Identity(), {"ce": loss}).compare(scores, masks)["ce"]
+    assert "NllLossBackward" in found.grad_fn.name()
+    torch.testing.assert_close(found, loss(scores, masks))

@@ -51,9 +51,9 @@ def weighted_distance(task: nn.Module, importance: dict[str, Tensor], anchor: di
 
 
 def grown(old: Tensor, like: Tensor) -> Tensor:
-    """With zeros for the rows that a head has gained. All zeros if it does not fit at all."""
+    """On the device of `like`, with zeros for the rows that a head has gained. All zeros if it does not fit at all."""
     if old.shape == like.shape:
-        return old
+        return old.to(like.device)
     new = torch.zeros_like(like)
     if old.shape[1:] == like.shape[1:] and len(old) < len(like):
         new[: len(old)] = old

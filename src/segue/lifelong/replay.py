@@ -42,7 +42,8 @@ class Replay(Lifelong):
         ]
         new = np.concatenate([group[:size] for group, size in zip(groups, kept[len(sizes) :], strict=True)])
         parts = [
-            *([trees.take(self.state["samples"], old)] if old else []),
+            # The memory may be from a checkpoint that was written on a CPU.
+            *([trees.to_device(trees.take(self.state["samples"], old), ctx.device)] if old else []),
             *(data.only(new).batches() if len(new) else ()),
         ]
         self.state = self.state | {"sizes": kept, "samples": trees.concatenate(parts, fields=True)}

@@ -20,6 +20,6 @@ class MeanIoU:
         self.confusion.add(preds.argmax(1), target.where(target != self.ignore_index, -1), preds.shape[1])
 
     def compute(self) -> float:
-        counts = self.confusion.counts.double()
+        counts = self.confusion.counts.cpu().double()  # MPS has no doubles.
         union = counts.sum(0) + counts.sum(1) - counts.diag()
         return float((counts.diag() / union).nanmean())

@@ -36,6 +36,9 @@ class FSDP(Parallel):
             parameter.data = parameter.data.contiguous()
         if device.type == "cpu":
             keep_freed_memory(1)  # Keeping the gathered layers would fragment the heap, and undo the saving.
+        for module in task.modules():
+            if next(module.parameters(), None) is None:
+                module.to(device)  # `fully_shard` moves only parameters and buffers, and a metric's state is neither.
         mesh = init_device_mesh(device.type, (dist.size(),))
         units = _blocks(task) if self.wrap is None else modules(task, self.wrap)
         for name in sorted(units, key=lambda name: -name.count(".")):

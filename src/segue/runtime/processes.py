@@ -35,7 +35,7 @@ def joined(device: torch.device) -> Iterator[None]:
     store = torch_dist.PrefixStore(_fresh_prefix(store, rank, size), store)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"  # A later stage may run on the CPU.
     torch_dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(hours=1))
     dist.barrier()
     try:

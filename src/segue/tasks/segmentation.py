@@ -53,11 +53,8 @@ class Segmentation(Supervised):
         images, targets = super().pair(batch)
         targets = (targets.squeeze(1) if targets.ndim == images.ndim else targets).long()
         targets = targets.masked_fill(targets == _IGNORED, self.ignore_index)
-        if (
-            self.num_classes
-            and targets.is_cpu
-            and ((targets >= self.num_classes) & (targets != self.ignore_index)).any()
-        ):
+        # On a GPU too: `count` waits for it anyway, and the loss would fail there with a bare device-side assert.
+        if self.num_classes and ((targets >= self.num_classes) & (targets != self.ignore_index)).any():
             raise InputError(
                 f"a mask has the value {int(targets[targets != self.ignore_index].max())}, and there are "
                 f"{self.num_classes} classes. Its pixels must be class numbers or task.ignore_index"

@@ -1,9 +1,11 @@
 """Tasks on (input, target) samples."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from segue import trees
@@ -27,6 +29,9 @@ class Supervised(Task):
             raise InputError("needs at least one loss")
         self.model, self.terms = model, dict(losses)
         self.losses = nn.ModuleDict({name: loss for name, loss in losses.items() if isinstance(loss, nn.Module)})
+        self._bound = [
+            name for name, loss in losses.items() if isinstance(loss, partial) and trees.tensors(loss.keywords)
+        ]
         self._sums = {name: None for name, loss in losses.items() if _setting(loss, "reduction", "mean") == "sum"}
         by_class = {name: loss for name, loss in losses.items() if _takes_class_numbers(loss)}
         self._ignored = {name: _setting(loss, "ignore_index", -100) for name, loss in by_class.items()}
@@ -49,10 +54,15 @@ class Supervised(Task):
         return self.model(batch)
 
     def compare(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
-        return {name: loss(outputs, targets) for name, loss in self.terms.items()}
+        self._move_bound_tensors(targets)
+        return {
+            name: loss(*_deterministic(outputs, targets)) if name in self._ignored else loss(outputs, targets)
+            for name, loss in self.terms.items()
+        }
 
     def count(self, batch: Any) -> dict[str, Count]:
         targets = self.pair(batch)[1]
+        self._move_bound_tensors(targets)
         counts: dict[str, Count] = {}
         for name, ignored in (
             self._ignored.items() if isinstance(targets, Tensor) and not targets.is_floating_point() else ()
@@ -72,6 +82,12 @@ class Supervised(Task):
         outputs = self.predict(inputs)
         return Scored((outputs, targets), self.compare(outputs, targets))
 
+    def _move_bound_tensors(self, targets: Any) -> None:
+        """A loss function's class weights are no buffers, so moving the task leaves them behind."""
+        for name in self._bound:
+            loss: Any = self.terms[name]
+            self.terms[name] = partial(loss, **trees.to_device(loss.keywords, trees.tensors(targets)[0].device))
+
 
 class Classification(Supervised):
     """`supervised`, with cross-entropy and `accuracy` as defaults. Its inputs may be images, clips or any other."""
@@ -86,6 +102,13 @@ class Classification(Supervised):
 
     def default_visualizers(self) -> dict[str, Any]:
         return {"predictions": labels}
+
+
+def _deterministic(scores: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """torch refuses a deterministic loss over pixels on a GPU, but not one over rows."""
+    if torch.are_deterministic_algorithms_enabled() and not scores.is_cpu and scores.ndim == targets.ndim + 1 > 2:
+        return scores.movedim(1, -1).flatten(0, -2), targets.flatten()
+    return scores, targets
 
 
 def _takes_class_numbers(loss: Any) -> bool:
