@@ -140,6 +140,17 @@ def test_exports_run_on_any_batch(run, capsys):
         in_process(capsys, "export", run, "--out", "m.onnx")
 
 
+class Masked(parts.Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.ones(3, dtype=torch.bool))
+
+
+def test_a_model_with_a_boolean_buffer_exports(capsys):
+    segue.train(config(task__model="test_using.Masked"), out="run")
+    assert in_process(capsys, "export", "run")[0]["max_difference"] == 0
+
+
 class TwoFaced(parts.Net):
     def forward(self, x):
         return super().forward(x) + torch.compiler.is_compiling()

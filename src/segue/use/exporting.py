@@ -83,7 +83,7 @@ def _random(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 def _difference(pairs: list[tuple[Tensor, Tensor]]) -> float:
     worst = 0.0
     for expected, got in pairs:
-        gap, expected = float("inf"), expected.double()
+        gap, expected, got = float("inf"), expected.double(), got.double()
         if expected.shape == got.shape:
             gap = float((expected - got).where(expected != got, 0).abs().max())  # Masks hold infinities.
         if not gap <= _TOLERANCE * max(float(expected.nan_to_num(0, 0, 0).abs().max()), 1):
