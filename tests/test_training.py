@@ -1,4 +1,8 @@
+import gc
+import multiprocessing
+import os
 import random
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +28,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import segue
+from segue.config.settings import Runtime
+from segue.runtime.device import configured
 
 
 @pytest.mark.parametrize(("name", "options"), [("SGD", {"momentum": 0.9}), ("AdamW", {"fused": True})])
@@ -233,15 +239,116 @@ def test_half_precision(precision, dtype):
     assert set(parts.EVENTS) == {dtype} and lines("run", "train/loss")[-1] < 0.5 * lines("run", "train/loss")[0]
 
 
-def test_a_compiled_model_keeps_its_keys(monkeypatch):
-    graphs, real = [], torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **options: real(f, backend=lambda g, _: graphs.append(g) or g, **options)
-    )
-    segue.train(config(), out="plain")
-    segue.train(config(runtime__compile=True), out="compiled")
+class LooksFirst(parts.Net):
+    def forward(self, x):
+        with torch.no_grad():
+            super().forward(x)
+        return super().forward(x)
+
+
+def test_weights_first_used_without_gradients_train_in_half_precision():
+    segue.train(config(task__model=LooksFirst, runtime__precision="bf16", length=30), out="run")
+    assert lines("run", "train/loss")[-1] < 0.5 * lines("run", "train/loss")[0]
+
+
+def test_fp16_refuses_an_optimizer_with_a_closure():
+    assert "use bf16" in refusal(config(optimizer="lbfgs", runtime__precision="fp16"))
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+@pytest.mark.parametrize("callers", ["none", "tf32"])
+def test_a_gpus_switches_are_set_and_put_back(monkeypatch, callers, allowed):
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(os, "environ", {})
+    matmul.fp32_precision = callers
+    try:
+        with configured(Runtime(tf32=allowed), torch.device("cuda"), 1):
+            assert matmul.allow_tf32 == cudnn.allow_tf32 == allowed and "CUBLAS_WORKSPACE_CONFIG" in os.environ
+        assert matmul.fp32_precision == callers and cudnn.allow_tf32
+    finally:
+        matmul.fp32_precision = "none"
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    found, real = [], torch.compile
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend=backend, **options))
+
+    def backend(graph, inputs):
+        found.append(graph)
+        return graph
+
+    return found
+
+
+def chain():
+    return nn.Sequential(nn.Linear(4, 3), nn.Tanh())
+
+
+@pytest.mark.parametrize("model", ["parts.Net", "test_training.chain"])
+def test_a_compiled_model_keeps_its_keys(graphs, model):
+    segue.train(config(task__model=model), out="plain")
+    segue.train(config(task__model=model, runtime__compile=True), out="compiled")
     assert graphs
     assert_close_weights("plain", "compiled")
+
+
+def test_later_stages_are_compiled_too(graphs):
+    stages = {f"by{size}": {"data": {"train": {"batch_size": size}}} for size in range(1, 11)}
+    segue.train(config(runtime__compile=True, stages=stages, length=1, data__val=None), out="run")
+    assert len(graphs) >= 10
+
+
+def test_reid_trains_through_its_compiled_backbone(graphs):
+    task = {"type": "reid", "backbone": {"type": "convnet", "widths": [2]}}
+    data = TensorDataset(torch.rand(4, 1, 4, 4), torch.arange(4) % 2)
+    segue.train(ids(data, 4, 1, task=task, runtime__compile=True), out="run")
+    assert any("conv2d" in graph.code for graph in graphs)
+
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        Path(f"freed-by-{os.getpid()}").touch()
+
+
+class Littering:
+    def on_stage_start(self, ctx):
+        garbage = Garbage()
+        gc.collect()  # Now it is old, and only a full collection frees it.
+        del garbage
+
+
+def test_an_accelerators_stage_first_frees_what_earlier_ones_left():
+    Littering().on_stage_start(None)
+    with configured(Runtime(), torch.device("mps"), 1):
+        assert list(Path().glob("freed-by-*"))
+
+
+def collecting(image):
+    gc.collect()
+    return image
+
+
+def test_a_forked_worker_frees_none_of_its_parents_garbage():
+    settings = config(data__train__workers=1, data__train__transforms=[collecting], hooks={"litter": Littering})
+    segue.train(merged(settings, {"length": 1, "data__val": None}), out="run")
+    gc.collect()
+    assert [path.name for path in Path().glob("freed-by-*")] == [f"freed-by-{os.getpid()}"] and gc.isenabled()
+
+
+def test_a_spawned_worker_is_sent_no_batch_transform(monkeypatch):
+    monkeypatch.setattr(
+        multiprocessing.context._default_context, "_actual_context", multiprocessing.get_context("spawn")
+    )
+    settings = config(data__train__batch_transforms=[lambda image: 2 * image, "mixup"], data__train__micro_batch_size=2)
+    segue.train(settings, out="alone")
+    segue.train(settings, ["data.train.workers=1"], out="spawned")
+    assert_same_bits("alone", "spawned")
 
 
 @dataclass

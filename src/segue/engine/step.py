@@ -43,6 +43,10 @@ class StandardStep:
         for index, optimizer in enumerate(phase.optimizers):
             if not type(optimizer).__module__.startswith("torch.optim"):
                 ctx.reseed("update", phase.name or "", index)  # It may draw, and then all processes must draw alike.
+            if scaler and _needs_closure(type(optimizer).step):
+                raise InputError(
+                    f"{type(optimizer).__name__} needs a closure, which fp16 cannot scale; use bf16 or fp32"
+                )
             if scaler:
                 # It refuses an optimizer without gradients, as after a batch in which nothing counts.
                 if any(each.grad is not None for group in optimizer.param_groups for each in group["params"]):
