@@ -12,7 +12,7 @@ from segue.files import read_json
 FORMAT = 1
 MANIFEST, STATE, FROZEN = "manifest.json", "state.json", "frozen"
 _FOLDER = re.compile(r"step-(0|[1-9]\d*)", re.ASCII)
-_FILE = re.compile(rf"({FROZEN}/)?\w[\w-]*\.(safetensors|json)", re.ASCII)
+_FILE = re.compile(rf"({FROZEN}/)?\w[\w-]{{0,200}}\.(safetensors|json)", re.ASCII)
 
 
 class Damaged(InputError):
@@ -63,6 +63,12 @@ class Checkpoint:
             path = self.path_of(name)
             if not path.is_file():
                 raise Damaged(f"{name} is missing")
-            if describe_file(path) != expected:
+            try:
+                found = describe_file(path)
+            except FileNotFoundError as error:  # A live run has just pruned it.
+                raise Damaged(f"{name} is missing") from error
+            except OSError as error:  # Not `Damaged`: a lack of permission is no reason to go back a checkpoint.
+                raise InputError(f"cannot read {path}: {error.strerror}") from error
+            if found != expected:
                 raise Damaged(f"{name} is cut short or does not match its checksum")
         return [self.path_of(name) for name in files]

@@ -16,6 +16,8 @@ from segue.errors import InputError
 from segue.notices import warn
 
 SHARD = "@rank"
+# NumPy raises SyntaxError for some bad dtypes.
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, SyntaxError, RecursionError)
 Place = Callable[[str, Tensor, bool], Tensor]
 """Puts a whole tensor where it belongs, given its key and whether it was on the device."""
 
@@ -80,5 +82,5 @@ def _read(
                 for name, value in content["state"].items()
                 if names is None or name in names
             }
-    except (SafetensorError, LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+    except (SafetensorError, *_MALFORMED) as error:
         raise Damaged(f"its content is malformed ({type(error).__name__}: {error})") from error

@@ -68,7 +68,12 @@ def _png(content: bytes) -> np.ndarray:
         import cv2
     except ModuleNotFoundError as error:
         raise ValueError("16-bit PNG needs OpenCV. Run: pip install opencv-python-headless") from error
-    values = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED) if content.startswith(_PNG) else None
+    values = None
+    if content.startswith(_PNG):
+        try:
+            values = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_UNCHANGED)
+        except cv2.error as error:
+            raise ValueError(f"OpenCV refuses it ({error.err})") from error
     if values is None:
         raise ValueError("it is cut off, or is no PNG file")
     if values.dtype != np.uint16 or values.shape[2:] not in ((), (3,)):
