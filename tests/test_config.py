@@ -6,7 +6,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 import torch
-from helpers import ROOT, config, problems, refusal, shown, write
+from helpers import ROOT, config, lines, problems, refusal, shown, write
 from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
@@ -148,7 +148,7 @@ def test_interpolation(monkeypatch):
     values = {"a": "${env:RATE}", "b": "${env:UNSET,${loop.a}}/x", "c": "$${a}", "d": "${here}", "e": "${loop.f.1}"}
     assert built(**values, f=[1, [2]]) == {
         "a": 0.01,
-        "b": "0.01/x",
+        "b": "1e-2/x",
         "c": "${a}",
         "d": os.getcwd(),
         "e": [2],
@@ -171,6 +171,37 @@ def test_markers():
     assert isinstance(found["nested"][0]["layer"], torch.nn.Tanh)
 
 
+def test_later_layers_merge_into_raw_data():
+    raw = "{type: a, size: 1, inner: {x: 1, y: 2}, items: [{type: b, n: 1}, 2], text: '${x}'}"
+    write("raw.yaml", f"loop: {{type: test_config.takes, v: {{_raw_: {raw}}}}}")
+
+    def after(layer, *overrides):
+        return shown(write("child.yaml", f"_base_: raw.yaml\nloop: {{v: {layer}}}"), *overrides)["loop"]["v"]["_raw_"]
+
+    before = after("{}")
+    assert before == YAML(typ="safe").load(raw)
+    assert after("{inner: {y: 3}}") == after("{}", "loop.v.inner.y=3") == before | {"inner": {"x": 1, "y": 3}}
+    assert after("{_raw_: {type: c}}") == after("{}", "loop.v._raw_.type=c") == before | {"type": "c"}
+    assert after("{items: [3]}")["items"] == [3]
+    assert after("{}", "loop.v.items.0.type=c", "loop.v.items.-1=4")["items"] == [{"type": "c", "n": 1}, 4]
+    assert after("{inner: {_delete_: true, z: 1}}") == before | {"inner": {"z": 1}}
+    assert after("{_delete_: true, _raw_: {z: 1}}") == after("{_raw_: {_delete_: true, z: 1}}") == {"z": 1}
+    assert after("{new: {_delete_: true, z: 1}}")["new"] == {"z": 1}
+    assert after("{}", "loop.v.items={_delete_: true, z: 1}")["items"] == {"z": 1}
+    assert "no item '2'" in problems("raw.yaml", "loop.v.items.2=1")
+
+
+def test_nothing_trains_until_every_question_is_settled():
+    source = write("c.json", config(length=1, unsettled={"rate": "Is it per device?", "crop": "Check the size."}))
+    message = refusal(source)
+    assert "unsettled.rate: Is it per device?" in message and "unsettled.crop: Check the size. Settle" in message
+    assert "c.json:" in message and not Path("run").exists()
+    assert list(shown(source)["unsettled"]) == ["rate", "crop"]
+    assert "rate" not in refusal(source, "unsettled.rate=null")
+    assert load(source, ["unsettled=null"]).stages
+    assert segue.train(source, ["unsettled.rate=null", "unsettled.crop=null"], out="run").status == "finished"
+
+
 @pytest.mark.parametrize(
     ("restriction", "message"),
     [
@@ -178,6 +209,8 @@ def test_markers():
         ("optimizer.type == 'sgd'", None),
         ("optimizer.dampening == data.train.workers", None),
         ("length > 2 epochs", None),
+        ("length > 3 epochs - 1 step", None),
+        ("length == 3 epochs + 1 step", "does not hold"),
         ("task.model.widths.0 > task.model.widths.1", "the left is 32, the right 64"),
         ("optimizer.lrr < 1", "Did you mean 'lr'"),
         ("1 < 2 < 3", "not one comparison"),
@@ -201,6 +234,17 @@ def test_durations():
         30,
         100,
     ]
+
+
+def test_steps_added_to_a_duration():
+    written = ("5 epochs - 1 step", "1 Epoch+2 Steps", "50% + 1_000 steps", "1e-1 epochs - 1 step", "0% - 1 step")
+    assert [Clock(200, steps_per_epoch=30).steps(each) for each in written] == [149, 32, 1100, 2, 0]
+    assert "only to epochs or a percentage" in problems(config(length="5 steps - 1 step"))
+    assert "expected a number and a unit" in problems(config(length="5 epochs - 1 epoch"))
+    segue.train(config(length="2 epochs - 1 step", evaluate={"every": "1 epoch + 1 step"}), out="run")
+    assert [line["step"] for line in lines("run") if "val/accuracy" in line] == [5, 7]
+    segue.train(config(length=2, log={"every": "1 epoch - 4 steps"}), out="short")
+    assert len(lines("short", "train/loss")) == 2
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(30))

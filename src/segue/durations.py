@@ -24,7 +24,7 @@ _SPELLINGS = {
     for spelling in spellings.split()
 }
 _FORM = re.compile(r"(\d[\d_]{0,24}(?:\.\d{0,24})?|\.\d{1,24})(e[+-]?\d{1,2})?\s*([a-z%]*)", re.ASCII)
-_OFFSET = re.compile(r"(?<=[a-df-z%]) ?([+-]) ?(\d{1,12}) ?steps?$", re.ASCII)
+_OFFSET = re.compile(r"(?<=[a-df-z%]) ?([+-]) ?(\d[\d_]{0,15}) ?steps?$", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Duration:
     written: str | int | float = field(compare=False)
     offset: int = 0
     """Steps to add."""
+    least: int = field(default=0, compare=False, repr=False)
+    """The fewest steps that an offset may leave. An interval of none would have no meaning."""
 
     def __str__(self) -> str:
         return f"{self.amount.normalize():f} {self.unit}" + (f" {self.offset:+} steps" if self.offset else "")
@@ -65,7 +67,7 @@ def parse(written: str | int | float, units: tuple[str, ...] = (*COUNTED, "%")) 
         raise ValueError(f"{written!r} is more than the whole stage")
     if shift and unit not in ("epochs", "%"):
         raise ValueError(f"{written!r}: steps can be added only to epochs or a percentage")
-    return Duration(amount, unit, written, int(shift[1] + shift[2]) if shift else 0)
+    return Duration(amount, unit, written, int(shift[1] + shift[2].replace("_", "")) if shift else 0)
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,8 @@ class Clock:
         duration = duration if isinstance(duration, Duration) else parse(duration)
         if duration.unit == "epochs" and self.steps_per_epoch is None:
             raise InputError("the training data has no known length, so epochs cannot be counted; use steps")
-        per_unit = {"%": Decimal(self.total) / 100, "epochs": self.steps_per_epoch or 0}.get(duration.unit, 1)
-        return max(math.ceil(duration.amount * per_unit) + duration.offset, 0)
+        per_unit = {"%": Decimal(self.total) / 100, "epochs": Decimal(self.steps_per_epoch or 0)}.get(duration.unit, 1)
+        return max(math.ceil(duration.amount * per_unit) + duration.offset, duration.least)
 
 
 class Progress(float):

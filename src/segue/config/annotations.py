@@ -20,6 +20,7 @@ Interval = Annotated[durations.Duration, Units((*durations.COUNTED, "%"))]
 Position = Annotated[durations.Duration, Units((*durations.COUNTED, "%"), positive=False)]
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
+_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
 _LISTS = (list, tuple, set, frozenset, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection, abc.Set)
 _MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 _KIND_OF_ARGUMENT = {
@@ -133,11 +134,13 @@ def convert(value: Any, annotation: Any) -> Any:
         duration = durations.parse(value, units.allowed)
         if units.positive and not duration.amount:
             raise ValueError("must be more than zero")
-        return duration
+        return dataclasses.replace(duration, least=1) if units.positive and duration.offset else duration
     if cls is Literal:
         allowed = get_args(bare(annotation))
         if any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in allowed):
             return value
+        if isinstance(word := _BOOLEANS.get(str(value).lower()), bool) and any(word is each for each in allowed):
+            return word
         hint = suggest(value, [each for each in allowed if isinstance(each, str)]) if isinstance(value, str) else ""
         raise ValueError(f"expected {in_words(annotation)}, not {value!r}.{hint if 'mean' in hint else ''}")
     if isinstance(cls, type) and issubclass(cls, Enum):

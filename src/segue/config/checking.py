@@ -3,9 +3,10 @@
 import dataclasses
 import inspect
 import os
+import re
 from collections.abc import Callable
 from inspect import Parameter
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Annotated, Any, get_args
 
 from segue import registry
@@ -14,7 +15,7 @@ from segue.config import annotations as hints
 from segue.config.nodes import Broken, KeyPath, Node, Opaque, Problems, from_python
 from segue.config.reading import scalar
 from segue.config.signatures import Signature, signature_of
-from segue.config.spec import Component, Given, Section, Spec, qualified_name
+from segue.config.spec import Component, Given, Section, Spec, qualified_name, walk
 from segue.errors import describe, nearest, suggest
 
 INFERRED = ("num_classes", "input_shape", "in_channels")
@@ -24,6 +25,7 @@ _ENGINE_KEYS: dict[str | None, dict[str, Any]] = {
     "task": {"loss_weights": dict[str, float | Annotated[Any, Component("schedule")]]}
 }
 _PLAIN = (str, int, float, bool, type(None), PurePath)
+_HOME = re.compile(r"~[\w.-]*/")
 
 
 def is_inferred(name: str, spec: Spec) -> bool:
@@ -68,21 +70,30 @@ class Checker:
         hint = ""
         if isinstance(node.value, str) and not any(map(hints.is_data, [o for o in options if o is not type(None)])):
             is_list = any(map(hints.is_list, options))
-            hint = f". Write [{node.value}]" if is_list else ". To pass an object, write {_ref_: its.import.path}"
+            hint = (
+                f". Write [{node.value.strip('()')}]"
+                if is_list
+                else ". To pass an object, write {_ref_: its.import.path}"
+            )
+        elif node.value is None and Path in options:
+            hint = ". A lone ~ is null; the home folder is ~/"
+        elif isinstance(node.value, bool) and str in options:
+            hint = ". Text that reads as true or false goes in quotes"
         return self.problems.add(node.origin, path, f"expected {wanted}, not {found}{hint}")
 
     def scalar(self, node: Node, options: list[Any], path: KeyPath, argument: str | None) -> Any:
-        value = node.value
-        if isinstance(value, str) and value.startswith("~/"):
-            value = os.path.expanduser(value)
+        value = _at_home(node.value, Path in options)
         if any(hints.admits_anything(option) or option is type(value) for option in options):
             return value
         if value is None:
             return self.mismatch(node, options, path)
         reasons = []
-        for candidate in (value, scalar(value.strip())) if isinstance(value, str) else (value,):
-            # Text is the last resort, so that 1 stays a number where either would do.
-            for option in sorted(options, key=lambda option: option is str):
+        typed = scalar(value.strip()) if isinstance(value, str) and value.strip() else value
+        takes_numbers = any(hints.class_of(option) in (int, float) for option in options)
+        # The value's own type comes first, so that 1.0 is a share and 1 a count. Text is the last resort.
+        for option in sorted(options, key=lambda option: (hints.class_of(option) is not type(typed), option is str)):
+            as_written = node.digits and hints.class_of(option) in (str, Path) and not takes_numbers
+            for candidate in (node.digits,) if as_written else (value, typed):
                 try:
                     if option is not type(None) and not hints.kinds_of(option, argument):
                         return hints.convert(candidate, option)
@@ -231,7 +242,8 @@ class Checker:
                     self.problems.add(node.origin, path, f"missing key {name!r}")
         section = cls(**values)
         section.written = tuple(key for key in given if key in parameters)
-        if self.complete and len(self.problems.found) == start and not any(v is Broken for v in values.values()):
+        inside = (each for value in values.values() for _, each in walk(value))
+        if self.complete and len(self.problems.found) == start and not any(each is Broken for each in inside):
             for key, reason in section.conflicts():
                 where = tuple(key.split("."))
                 self.problems.add(node.nearest_origin(where), (*path, *where), reason)
@@ -318,6 +330,15 @@ class Checker:
                 self.problems.add(
                     child.origin, path, f"unknown {noun} {key!r}{of}.{suggest(key, signature.parameters)}"
                 )
+
+
+def _at_home(value: Any, is_path: bool) -> Any:
+    """Expands `~`. In text that may be no path, only with a slash after it."""
+    if isinstance(value, Path):
+        return Path(os.path.expanduser(value))
+    if isinstance(value, str) and (_HOME.match(value) or (is_path and value == "~")):
+        return os.path.expanduser(value)
+    return value
 
 
 def _find(name: str, expected: list[str], argument: str | None) -> tuple[Any, str | None]:

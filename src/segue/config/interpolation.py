@@ -3,15 +3,15 @@
 import os
 import re
 from dataclasses import replace
-from typing import Any
 
 from segue.config.merging import Merger
 from segue.config.nodes import MAX_BYTES, MAX_DEPTH, MAX_VALUES, Broken, KeyPath, Node, Origin, dotted
-from segue.config.reading import scalar
+from segue.config.reading import unquoted
 from segue.errors import ConfigError, suggest
 
 _TOKEN = re.compile(r"\$\$\{|\$\{|\}")
 _MAX_CHAIN = 100
+_MAX_HINTS = 20
 
 
 def interpolate(tree: Node, merger: Merger) -> Node:
@@ -53,7 +53,7 @@ class _Resolver:
         if not isinstance(value, str) or "${" not in value:
             return node
         try:
-            resolved = Node(self.text(value, node.origin), node.origin)
+            resolved = replace(self.text(value, node.origin), origin=node.origin)
         except _Unresolved as error:
             if error.args:
                 self.merger.problems.add(node.origin, path, str(error))
@@ -63,43 +63,46 @@ class _Resolver:
             resolved = self.merger.merge(resolved, self.resolve(overlay, (*path, f"(layer {index})")), path)
         return resolved
 
-    def text(self, text: str, origin: Origin) -> Any:
+    def text(self, text: str, origin: Origin) -> Node:
         """A lone `${...}` keeps its value's type; anything else becomes text."""
         pieces = _split(text)
-        values = [self.expression(piece, origin) if is_expression else piece for piece, is_expression in pieces]
+        nodes = [self.expression(piece, origin) if inside else Node(piece, origin) for piece, inside in pieces]
+        values = [node.digits or node.value for node in nodes]
         if len(pieces) == 1:
-            value = values[0]
-            return scalar(value) if isinstance(value, str) and value and text.startswith("${env:") else value
+            value = nodes[0].value
+            is_variable = pieces[0][1] and pieces[0][0].lstrip().startswith("env:")
+            return unquoted(value, origin) if is_variable and isinstance(value, str) and value else nodes[0]
         if any(isinstance(value, dict | list) for value in values):
             raise _Unresolved(f"{text!r} puts a mapping or a list inside text")
         self.characters += sum(len(str(value)) for value in values)
         if self.characters > MAX_BYTES:
             raise ConfigError(f"{origin}: interpolation makes more than {MAX_BYTES:,} characters of text")
-        return "".join(map(str, values))
+        return Node("".join(map(str, values)), origin)
 
-    def inner(self, text: str, origin: Origin) -> Any:
+    def inner(self, text: str, origin: Origin) -> Node:
         self.nesting += 1
         try:
             if self.nesting > MAX_DEPTH:
                 raise _Unresolved(f"${{...}} is nested more than {MAX_DEPTH} levels deep")
-            return self.text(text, origin) if text else text
+            return self.text(text, origin) if text else Node(text, origin)
         finally:
             self.nesting -= 1
 
-    def expression(self, expression: str, origin: Origin) -> Any:
+    def expression(self, expression: str, origin: Origin) -> Node:
         expression = expression.strip()
         if expression == "here":
-            return str(origin.folder)
+            return Node(str(origin.folder), origin)
         if not expression.startswith("env:"):
-            return self.reference(str(self.inner(expression, origin)))
+            target = self.inner(expression, origin)
+            return self.reference(target.digits or str(target.value))
         name, comma, default = (part.strip() for part in expression.removeprefix("env:").partition(","))
-        if name in os.environ:
-            return os.environ[name]
+        if name.isprintable() and name in os.environ:
+            return Node(os.environ[name], origin)
         if not comma:
             raise _Unresolved(f"the environment variable {name} is not set. A default goes after a comma")
         return self.inner(default.strip("'\""), origin)
 
-    def reference(self, reference: str) -> Any:
+    def reference(self, reference: str) -> Node:
         node, resolved = self.tree, False
         path: KeyPath = ()
         for key in reference.split("."):
@@ -109,19 +112,25 @@ class _Resolver:
                 raise _Unresolved
             child = node.get(key) if len(key) < 200 else None
             if child is None:
-                known = map(str, node.value) if isinstance(node.value, dict) else ()
                 raise _Unresolved(
-                    f"${{{reference}}}: {dotted(path) or 'the config'} has no {key!r}.{suggest(key, known)}"
+                    f"${{{reference}}}: {dotted(path) or 'the config'} has no {key!r}.{self.hint(key, node)}"
                 )
             resolved = resolved or key == "_raw_"
-            node, path = child, (*path, int(key) if isinstance(node.value, list) else key)
-        value = node.value if resolved else self.resolve(node, path).value
-        if value is Broken:
+            node, path = child, (*path, int(key) if isinstance(node.value, list) else node.own_key(key))
+        node = node if resolved else self.resolve(node, path)
+        if node.value is Broken:
             raise _Unresolved
-        return value
+        return node
+
+    def hint(self, key: str, node: Node) -> str:
+        if node is self.tree and key.isupper():
+            return f" For an environment variable, write ${{env:{key}}}"
+        # Each suggestion compares with every key, so thousands of them would take hours.
+        worthwhile = isinstance(node.value, dict) and len(self.merger.problems.found) < _MAX_HINTS
+        return suggest(key, map(str, node.value)) if worthwhile else ""
 
     def count(self, node: Node, depth: int, origin: Origin) -> None:
-        self.values += 1
+        self.values += 1 + (len(node.value) // 100 if isinstance(node.value, str) else 0)
         if self.values > MAX_VALUES or depth > MAX_DEPTH:
             raise ConfigError(f"{origin}: interpolation makes more than {MAX_VALUES:,} values or {MAX_DEPTH} levels")
         if isinstance(node.value, dict | list):

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterable, Mapping
 from os import PathLike
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
 from segue import registry
 from segue.config.merging import DELETE, Merger
 from segue.config.nodes import MAX_DEPTH, MAX_VALUES, Layer, Node, Origin, Problems, from_python
-from segue.config.reading import read_file, read_text, scalar
+from segue.config.reading import pasted, read_file, read_text, unquoted
 from segue.errors import ConfigError, describe, suggest
 
 Source = str | PathLike[str] | Mapping[str, Any]
@@ -19,6 +20,8 @@ MAX_FILES = 100
 MAX_STAGES = 200
 WHOLE_RUN = ("imports", "import_paths")
 _FIRST_STAGE_ONLY = ("start_from", "pretrained", "init")
+_YAML_STARTS = "[{\"'"
+_NO_NAME = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # What no file system takes.
 _STAGE_NAME = re.compile(r"\w[\w-]{0,63}")
 
 
@@ -53,10 +56,16 @@ def listed(node: Node, key: str, problems: Problems) -> list[Node]:
     if entry is None or entry.value is None:
         return []
     items = entry.value if isinstance(entry.value, list) else [entry]
+    names = []
     for item in items:
-        if not isinstance(item.value, str | PathLike):
+        name = item.digits or str(item.value)
+        if not (item.digits or isinstance(item.value, str | PathLike)) or _NO_NAME.search(name):
             problems.add(item.origin, (key,), f"expected a name, not {item.plain()!r}")
-    return [Node(str(item.value), item.origin) for item in items if isinstance(item.value, str | PathLike)]
+        elif "${" in name:
+            problems.add(item.origin, (key,), "${...} is not resolved here; a relative path starts at this file")
+        else:
+            names.append(Node(name, item.origin))
+    return names
 
 
 def read_override(text: str, problems: Problems) -> Node:
@@ -65,11 +74,15 @@ def read_override(text: str, problems: Problems) -> Node:
     key, equals, written = (part.strip() for part in text.partition("="))
     keys = re.sub(r"\[(-?\d+)\]", r".\1", key).split(".")
     if not (equals and written and all(keys)):
-        problems.add(origin, (), "an override is written key.path=value; use null to remove, '' for empty text")
+        advice = "use null to remove, '' for empty text" if equals else "put it in quotes if it has spaces"
+        problems.add(origin, (), f"an override is written key.path=value; {advice}")
+        return Node({}, origin)
+    if problem := pasted(key) or (written[0] not in _YAML_STARTS and pasted(written)):
+        problems.add(origin, (), problem)
         return Node({}, origin)
     if len(keys) > MAX_DEPTH:
         raise ConfigError(f"{origin}: nested more than {MAX_DEPTH} levels deep")
-    node = read_text(written, origin, problems) if written[0] in "[{\"'" else Node(scalar(written), origin)
+    node = read_text(written, origin, problems) if written[0] in _YAML_STARTS else unquoted(written, origin)
     for part in reversed(keys):
         node = Node({part: node}, origin)
     return node.in_layer(Layer.OVERRIDE)
@@ -145,7 +158,7 @@ def _locate(source: Source, named_at: Origin | None, problems: Problems, label: 
     if isinstance(source, Mapping):
         return "", label, lambda: from_python(source, Origin(label))
     name = str(source)
-    path = Path(name).expanduser() if name.startswith("~/") else Path(name)
+    path = Path(name if _NO_NAME.search(name) else expanduser(name))
     if named_at and named_at.line is not None:
         path = Path(named_at.source).parent / path
     try:

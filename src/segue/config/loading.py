@@ -1,6 +1,7 @@
 """The way from a source and its overrides to checked stages."""
 
 import io
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.representer import SafeRepresenter
 
 from segue.config import importing, layers
 from segue.config.building import Builder
@@ -16,6 +18,7 @@ from segue.config.checking import Checker
 from segue.config.clients import with_whole_clients
 from segue.config.merging import Merger
 from segue.config.nodes import KeyPath, Node, Problems
+from segue.config.reading import pasted, scalar
 from segue.config.restrictions import violation
 from segue.config.settings import Settings
 from segue.config.spec import Given, Spec, render, walk
@@ -79,7 +82,7 @@ def load(
     imports = []
     for layer in (*files, *changes):
         paths = layers.listed(layer, "import_paths", problems)
-        folders += [(path.origin.folder / Path(path.value).expanduser()).resolve() for path in paths]
+        folders += [Path(os.path.realpath(path.origin.folder / os.path.expanduser(path.value))) for path in paths]
         imports += layers.listed(layer, "imports", problems)
     folders = list(dict.fromkeys(folders))
     importing.add_folders(folders)
@@ -95,11 +98,12 @@ def load(
             _supply_from_schedule(stages[-1])
             _check_restrictions(stages[-1], own.problems)
         by_stage[stage] = own.problems.found
+    distinct = {name: set(found) for name, found in by_stage.items()}
     for found in by_stage.values():
         # What all clients inherit is wrong once, and not once for each.
         firsts = {re.sub(r"federation\.clients\..+?\.tasks\.\d+\.", "", each): each for each in reversed(found)}
         for problem in filter(set(firsts.values()).__contains__, found):
-            where = [name for name, others in by_stage.items() if problem in others]
+            where = [name for name, others in distinct.items() if problem in others]
             problems.found.append(problem if len(where) == len(stages) else f"{problem} (in stage {', '.join(where)})")
     problems.raise_if_any()
     modules = list(dict.fromkeys(module.value for module in imports))
@@ -110,8 +114,18 @@ def name_of(source: layers.Source) -> str:
     return "run" if isinstance(source, Mapping) else Path(source).stem
 
 
+class _Representer(SafeRepresenter):
+    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> Any:
+        """Quotes the text that would not come back as it is."""
+        is_plain = scalar(value) == value and value.isprintable() and value[0] not in ":?" and not pasted(value)
+        if tag.endswith(":str") and not is_plain:
+            style = "'" if value.isprintable() else '"'
+        return super().represent_scalar(tag, value, style, anchor)
+
+
 def to_yaml(content: Any) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.Representer = _Representer
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.representer.ignore_aliases = lambda data: True
     yaml.default_flow_style, yaml.width = None, 120

@@ -53,19 +53,22 @@ class Merger:
         if _has(base, "type") and _has(over, "type") and not _same_type(base.value["type"], over.value["type"]):
             base = self._drop_arguments(base, over, path)
         merged = dict(base.value)
-        for key, child in over.without(DELETE).value.items():
+        for written, child in over.without(DELETE).value.items():
+            key = base.own_key(written)
             merged[key] = self.merge(merged.get(key), child, (*path, key))
         return Node(merged, base.origin)
 
     def _merge_data(self, base: Node | None, over: Node, path: KeyPath) -> Node:
         """Inside `_raw_`, mappings merge as elsewhere, but `type` is a key like any other."""
-        if base is None or not isinstance(over.value, dict):
+        if not isinstance(over.value, dict):
             return over
-        if isinstance(base.value, list) and over.origin.layer >= Layer.OVERRIDE:
+        if base is None or self.replaces(over, path):
+            base = Node({}, over.origin)
+        elif isinstance(base.value, list) and over.origin.layer >= Layer.OVERRIDE:
             return self._merge_items(base, over, path, self._merge_data)
-        if self.replaces(over, path) or not isinstance(base.value, dict):
-            return over.without(DELETE)
-        children = over.without(DELETE).value.items()
+        elif not isinstance(base.value, dict):
+            base = Node({}, over.origin)
+        children = [(base.own_key(key), child) for key, child in over.without(DELETE).value.items()]
         merged = {key: self._merge_data(base.value.get(key), child, (*path, key)) for key, child in children}
         return Node(base.value | merged, base.origin)
 

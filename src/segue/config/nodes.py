@@ -1,5 +1,7 @@
 """A config as a tree in which every value knows where it was written."""
 
+import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -13,6 +15,8 @@ MAX_VALUES = 100_000
 MAX_DEPTH = 40
 
 KeyPath = tuple[str | int, ...]
+_INDEX = re.compile(r"0|-?[1-9][0-9]{0,30}")
+_LOOKALIKE = re.compile(r"[\u2010-\u2015\u2212\u2018-\u201f\uff01-\uff5e]")
 
 
 class Layer(IntEnum):
@@ -45,6 +49,8 @@ class Node:
     origin: Origin
     overlays: tuple["Node", ...] = ()
     """Mappings to merge over this value once it has been interpolated."""
+    digits: str | None = None
+    """How a number was written. `007` and `2024_01_15` may turn out to be names."""
 
     def get(self, *path: str | int) -> "Node | None":
         node: Node | None = self
@@ -52,8 +58,15 @@ class Node:
             if node is not None and isinstance(node.value, list) and str(key).isdecimal():
                 node = node.value[int(key)] if int(key) < len(node.value) else None
             else:
-                node = node.value.get(key) if node is not None and isinstance(node.value, dict) else None
+                node = node.value.get(node.own_key(key)) if node is not None and isinstance(node.value, dict) else None
         return node
+
+    def own_key(self, key: Any) -> Any:
+        """This mapping's spelling of a key, since the `1` of a key path or of JSON is text, and that of YAML is not."""
+        if key in self.value or not _INDEX.fullmatch(str(key)):
+            return key
+        other = int(key) if isinstance(key, str) else str(key)
+        return other if other in self.value else key
 
     def nearest_origin(self, path: KeyPath) -> Origin:
         """Where `path` was written or, if it was not, the closest thing above it."""
@@ -70,7 +83,7 @@ class Node:
             value = {key: child.in_layer(layer) for key, child in value.items()}
         elif isinstance(value, list):
             value = [child.in_layer(layer) for child in value]
-        return Node(value, replace(self.origin, layer=layer))
+        return replace(self, value=value, origin=replace(self.origin, layer=layer))
 
     def without(self, *keys: str) -> "Node":
         return replace(self, value={key: child for key, child in self.value.items() if key not in keys})
@@ -94,6 +107,8 @@ class Problems:
         self.found: list[str] = []
 
     def add(self, origin: Origin, path: KeyPath, message: str) -> type[Broken]:
+        if found := _LOOKALIKE.search(message):
+            message += f" ({found[0]} is a {unicodedata.name(found[0]).lower()}, not the plain character)"
         self.found.append(origin.problem(path, message))
         return Broken
 

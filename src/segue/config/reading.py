@@ -1,6 +1,7 @@
 """YAML 1.2 and JSON into nodes, within the limits on size, depth and alias expansion."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.scanner import Scanner
+from ruamel.yaml.parser import Parser, ParserError
+from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.scanner import Scanner, ScannerError
 
 from segue.config.nodes import MAX_BYTES, MAX_DEPTH, MAX_VALUES, KeyPath, Node, Origin, Problems
 from segue.errors import ConfigError
@@ -18,6 +21,11 @@ _INTEGER = re.compile(r"[-+]?\d+(_\d+)*", re.ASCII)
 _BASED_INTEGER = re.compile(r"0x[0-9a-fA-F]+|0o[0-7]+")
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _SPECIAL_FLOAT = re.compile(r"[-+]?\.inf|\.nan", re.IGNORECASE)
+_LABEL = re.compile(r"0\d[\d_]*|[\d_]+_\d\d?")
+_ODD_SPACE = r"[\xa0\u2000-\u200b\u202f\u2060\u3000\ufeff]"
+_PASTED = re.compile(rf"^[\u2018-\u201f]|(?:^-?|:){_ODD_SPACE}|{_ODD_SPACE}(?:$|#)")
+_CORE = "tag:yaml.org,2002:"
+_TAGS = (None, *(_CORE + name for name in ("str", "int", "float", "bool", "null", "seq", "map")))
 
 
 def scalar(text: str) -> Any:
@@ -35,6 +43,20 @@ def scalar(text: str) -> Any:
     return float(text) if _FLOAT.fullmatch(text) else text
 
 
+def unquoted(text: str, origin: Origin) -> Node:
+    value = scalar(text)
+    return Node(value, origin, digits=text if type(value) in (int, float) else None)
+
+
+def pasted(text: str) -> str | None:
+    """What is wrong with unquoted text in which a character only looks like a quote or a space."""
+    if not (found := _PASTED.search(text)):
+        return None
+    character = found[0].strip("-:#")
+    remedy = "straight quotes" if "QUOTATION" in (name := unicodedata.name(character)) else "a plain space or none"
+    return f"a {name.lower()} (U+{ord(character):04X}) is not syntax; use {remedy}"
+
+
 def read_file(path: Path, problems: Problems) -> Node:
     origin = Origin(str(path), 1, path.absolute().parent)
     try:
@@ -49,13 +71,28 @@ def read_file(path: Path, problems: Problems) -> Node:
 
 def read_text(content: bytes | str, origin: Origin, problems: Problems) -> Node:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Scanner = _TabTolerantScanner
+    yaml.Scanner, yaml.Parser = _Scanner, _Parser
     try:
         return _Composer(yaml.parse(content), origin, problems).document()
     except MarkedYAMLError as error:
         raise ConfigError(_explain(error, origin)) from error
+    except ReaderError as error:
+        raise ConfigError(_unreadable(error, content, yaml.reader.encoding, origin)) from error
     except (YAMLError, ValueError, OverflowError, AssertionError) as error:
-        raise ConfigError(f"{origin.source}: not YAML in UTF-8: {' '.join(str(error).split())}") from error
+        raise ConfigError(f"{origin.source}: not YAML: {' '.join(str(error).split())}") from error
+
+
+def _unreadable(error: ReaderError, content: bytes | str, encoding: str, origin: Origin) -> str:
+    if isinstance(content, str):
+        return f"{origin}: the character U+{error.character:04X} is not allowed"
+    if error.encoding == "unicode":
+        before = content.decode(encoding)[: error.position]
+        problem = f"the control character U+{error.character:04X} is not allowed"
+    else:
+        before = content[: error.position].decode(encoding)
+        problem = f"the byte 0x{error.character:02X} is not {encoding.upper()}"
+    line = before.count("\n") + 1
+    return f"{replace(origin, line=line)}: {problem}; save the file as plain text in UTF-8"
 
 
 def _explain(error: MarkedYAMLError, origin: Origin) -> str:
@@ -66,6 +103,12 @@ def _explain(error: MarkedYAMLError, origin: Origin) -> str:
         problem += '. Inside {...} or [...], put "${...}" in quotes'
     elif "escape" in problem:
         problem += ". Put text with backslashes in single quotes"
+    elif "cannot start any token" in problem or "alphabetic or numeric" in problem:
+        problem += ". Put text that starts with *, &, %, @ or ` in quotes"
+    elif origin.line is None and "end" in problem:
+        problem += ". If it has spaces, put the whole override in quotes for the shell"
+    elif "mapping values" in problem:
+        problem += ". Check the indentation and the space after the colon above, or put text with ': ' in quotes"
     if error.context and error.context_mark and error.context_mark.line != error.problem_mark.line:
         problem += f" ({error.context} from line {error.context_mark.line + 1})"
     return f"{_at(origin, error.problem_mark)}: {problem}"
@@ -75,21 +118,45 @@ def _at(origin: Origin, mark: Any) -> Origin:
     return origin if origin.line is None else replace(origin, line=mark.line + 1)
 
 
-class _TabTolerantScanner(Scanner):
+class _Scanner(Scanner):
     """YAML allows tabs anywhere but in indentation; ruamel.yaml allows them only inside brackets."""
 
     def scan_to_next_token(self) -> None:
         reader = self.reader
-        line_with_text = reader.line if reader.column else None
         super().scan_to_next_token()
         while reader.peek() == "\t":
-            width = 1
-            while reader.peek(width) in " \t":
-                width += 1
-            if reader.line != line_with_text and reader.peek(width) not in "#\r\n\0":
+            width = self.blanks()
+            indents = not reader.buffer[reader.pointer - reader.column : reader.pointer].strip()
+            if indents and reader.peek(width) not in "#\r\n\0":
                 return
             reader.forward(width)
             super().scan_to_next_token()
+
+    def scan_plain_spaces(self, indent: Any, start_mark: Any) -> Any:
+        spaces = self.reader.prefix(width := self.blanks())
+        self.reader.forward(width)
+        if spaces and self.reader.peek() not in "\r\n\x85\u2028\u2029":
+            return [spaces]
+        return super().scan_plain_spaces(indent, start_mark)
+
+    def blanks(self) -> int:
+        width = 0
+        while self.reader.peek(width) in " \t":
+            width += 1
+        return width
+
+    def scan_plain(self) -> Any:
+        token = super().scan_plain()
+        if problem := pasted(token.value):
+            raise ScannerError(problem=problem, problem_mark=token.start_mark)
+        return token
+
+
+class _Parser(Parser):
+    def parse_flow_mapping_empty_value(self) -> Any:
+        """YAML reads `{a:1}`, `{a=1}` and the 5 of `{a: 0,5}` as keys set to null, and null removes in silence."""
+        problem = "inside {...}, write each entry as `key: value`, with a space after the colon and a decimal point"
+        raise ParserError(problem=problem, problem_mark=self.scanner.peek_token().start_mark)
 
 
 class _Composer:
@@ -114,24 +181,29 @@ class _Composer:
         origin = _at(self.origin, event.start_mark)
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self.anchors:
-                raise ConfigError(origin.problem(path, f"*{event.anchor} refers to no anchor that ends above it"))
+                problem = (
+                    f"*{event.anchor} refers to no anchor that ends above it in this file; put a pattern in quotes"
+                )
+                raise ConfigError(origin.problem(path, problem))
             node, size, height = self.anchors[event.anchor]
             self.count(origin, size, len(path) + height)
             return node
-        if event.tag not in (None, "tag:yaml.org,2002:str"):
+        if event.tag not in _TAGS:
             self.problems.add(origin, path, f"YAML tags ({event.tag}) are not supported; use `type` or `_ref_`")
         before, outer_deepest, self.deepest = self.values, self.deepest, 0
-        self.count(origin, 1, len(path))
+        # Long text counts for more, or a few aliases of it would fill the memory.
+        self.count(origin, 1 + len(getattr(event, "value", "")) // 100, len(path))
         if isinstance(event, events.MappingStartEvent):
-            value: Any = self.mapping(path)
+            node = Node(self.mapping(path), origin)
         elif isinstance(event, events.SequenceStartEvent):
-            value = [self.compose(item, (*path, index)) for index, item in enumerate(self.until_end())]
-        elif event.style or event.tag:
+            node = Node([self.compose(item, (*path, index)) for index, item in enumerate(self.until_end())], origin)
+        elif event.tag == f"{_CORE}str" or (event.style and not event.tag):
             # JSON writes a character beyond 16 bits as two escapes.
-            value = event.value.encode("utf-16", "surrogatepass").decode("utf-16")
+            node = Node(event.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass"), origin)
         else:
-            value = scalar(event.value)
-        node = Node(value, origin)
+            node = unquoted(event.value, origin)
+            if event.tag == f"{_CORE}float" and node.digits:
+                node = replace(node, value=float(node.value))
         if event.anchor:
             self.anchors[event.anchor] = node, self.values - before, self.deepest - len(path)
         self.deepest = max(self.deepest, outer_deepest)
@@ -140,21 +212,25 @@ class _Composer:
     def mapping(self, path: KeyPath) -> dict[Any, Node]:
         own: dict[Any, Node] = {}
         merged: dict[Any, Node] = {}
+        has_labels = False
         for event in self.until_end():
             key = self.compose(event, (*path, "?"))
             if isinstance(key.value, dict | list):
                 raise ConfigError(key.origin.problem(path, "a key must be a plain name"))
+            if key.digits and _LABEL.fullmatch(key.digits):
+                # `01` and `2024_01_15` are names, and then so is the `10` beside them.
+                key, has_labels = Node(key.digits, key.origin), True
             child = self.compose(next(self.stream), (*path, key.value))
-            if key.value == "<<":
+            if key.value == "<<" and not getattr(event, "style", None):
                 for source in child.value if isinstance(child.value, list) else [child]:
                     if not isinstance(source.value, dict):
                         raise ConfigError(key.origin.problem(path, "<< merges mappings only"))
-                    merged = source.value | merged
+                    merged |= {name: each for name, each in source.value.items() if name not in merged}
             elif key.value in own:
                 self.problems.add(key.origin, path, f"duplicate key {key.value!r}, first at {own[key.value].origin}")
             else:
-                own[key.value] = Node(child.value, key.origin)
-        return merged | own
+                own[key.value] = replace(child, origin=key.origin)
+        return {str(key) if has_labels and type(key) is int else key: each for key, each in (merged | own).items()}
 
     def until_end(self) -> Iterator[Any]:
         while not isinstance(event := next(self.stream), events.CollectionEndEvent):

@@ -47,7 +47,7 @@ def _comparable(left: Any, right: Any) -> tuple[Any, Any]:
         return one.seconds, other.seconds
     if one.unit != other.unit:
         raise ValueError(f"cannot compare {one.unit} with {other.unit}")
-    return one.amount, other.amount
+    return (one.amount, one.offset), (other.amount, other.offset)
 
 
 def _operand(text: str, settings: Section) -> Any:
