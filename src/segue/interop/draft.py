@@ -10,7 +10,8 @@ class Part:
 
     def __init__(self, place: str, items: dict[str, Any] | None) -> None:
         self.place, self.items = place, dict(items or {})
-        self.type = self.items.pop("type", None)
+        self.type, self.scope = self.items.pop("type", None), self.items.pop("_scope_", None)
+        self.skip("_delete_")
         self.name = str(self.type or "").rpartition(".")[2]
         """The type without its scope or module."""
 
@@ -77,8 +78,8 @@ class Draft:
         """Their iterations are micro-batches, and steps are updates."""
         return counted(count, "epoch") if by_epoch else counted(-(-count // self.accumulate), "step")
 
-    def adapter(self, name: str, /, **arguments: Any) -> dict[str, Any]:
-        scope = self.original.get("default_scope")
+    def adapter(self, name: str, /, scope: str | None = None, **arguments: Any) -> dict[str, Any]:
+        scope = scope or self.original.get("default_scope")
         return {"type": f"segue.mmengine.{name}", **({"scope": scope} if scope else {}), **arguments}
 
     def raw(self, value: Any) -> dict[str, Any]:

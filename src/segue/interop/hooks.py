@@ -24,7 +24,7 @@ def translate(draft: Draft) -> None:
     places |= {f"custom_hooks.{n}": hook for n, hook in enumerate(listed(draft.original.get("custom_hooks")))}
     for place, given in places.items():
         hook = draft.part(place, given)
-        hook.skip("priority", "_scope_")
+        hook.skip("priority")
         unused = hook.name.endswith("VisualizationHook") and not (given.get("enable") or given.get("draw"))
         if hook.name in _TRANSLATED:
             _TRANSLATED[hook.name](draft, hook)
@@ -109,7 +109,7 @@ def _ema(draft: Draft, hook: Part) -> None:
         method = {"type": "ema", "decay": round((1 - hook.take("momentum", 0.0002)) ** substeps, 15)}
     else:
         extras = {"substeps": substeps} if substeps > 1 else {}
-        method = draft.adapter("Average", **extras, config=draft.raw({"type": kind, **hook.rest()}))
+        method = draft.adapter("Average", hook.scope, **extras, config=draft.raw({"type": kind, **hook.rest()}))
     draft.set("average", {"method": method} | average)
 
 

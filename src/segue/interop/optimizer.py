@@ -39,7 +39,8 @@ def _optimizer(draft: Draft, optimizer: Part) -> None:
         draft.set("optimizer", {"type": optimizer.name.lower(), **options})
     else:
         lr = options.pop("lr")
-        draft.set("optimizer", draft.adapter("optimizer", name=optimizer.type, lr=lr, options=draft.raw(options)))
+        arguments = {"name": optimizer.type, "lr": lr, "options": draft.raw(options)}
+        draft.set("optimizer", draft.adapter("optimizer", optimizer.scope, **arguments))
 
 
 def _clipping(draft: Draft, clip: Part) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -20,7 +21,8 @@ def read(path: Path, options: Sequence[str] = ()) -> dict[str, Any]:
         if "=" not in option:
             raise InputError(f"an option is written KEY=VALUE, not {option!r}")
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "pkg_resources")
             config = mmengine.Config.fromfile(path, import_custom_modules=False)
         parsed = argparse.Namespace()
         mmengine.DictAction([], "options")(None, parsed, list(options))

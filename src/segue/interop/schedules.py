@@ -62,7 +62,7 @@ def _constant(span: Span, factor: float = 1 / 3) -> Window:
         return {}
     if span.end == span.begin + 1 or not factor:
         return None
-    schedule = {"type": "multi_step", "scale": factor, "milestones": ["100%"], "gamma": 1 / factor}
+    schedule = {"type": "multistep", "scale": factor, "milestones": ["100%"], "gamma": 1 / factor}
     return span.window(schedule, to_last_tick=True, stairs=False)
 
 
@@ -72,7 +72,7 @@ def _step(span: Span, step_size: int, gamma: float = 0.1) -> Window:
 
 
 def _multi_step(span: Span, milestones: list[int], gamma: float = 0.1) -> Window:
-    schedule = {"type": "multi_step", "milestones": [span.count(each) for each in sorted(milestones)], "gamma": gamma}
+    schedule = {"type": "multistep", "milestones": [span.count(each) for each in sorted(milestones)], "gamma": gamma}
     return span.window(schedule, stairs=False) if all(each % 1 == 0 and each >= 0 for each in milestones) else None
 
 
@@ -157,7 +157,7 @@ def _schedule(draft: Draft, setting: str, schedulers: list[dict[str, Any]]) -> d
 
 def _window(draft: Draft, scheduler: dict[str, Any]) -> tuple[Span, Window]:
     arguments = {key: value for key, value in scheduler.items() if value is not None}
-    for key in ("type", "param_name", "verbose"):
+    for key in ("type", "_scope_", "param_name", "verbose"):
         arguments.pop(key, None)
     in_epochs, converted = arguments.pop("by_epoch", True), arguments.pop("convert_to_iter_based", False)
     stage_end = draft.length if in_epochs == draft.by_epoch else None

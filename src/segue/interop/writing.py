@@ -7,7 +7,7 @@ from typing import Any
 from ruamel.yaml import YAML, CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from segue.config.reading import scalar
+from segue.config.reading import pasted, scalar
 from segue.interop.draft import Draft
 
 _WIDTH = 120
@@ -20,6 +20,7 @@ def to_yaml(draft: Draft, source: str) -> str:
     order = [*_FIRST, *(key for key in config if key not in (*_FIRST, *_LAST)), *_LAST]
     yaml, text = YAML(), io.StringIO()
     yaml.width = 1_000_000  # It may break a long line where that changes the text.
+    yaml.brace_single_entry_mapping_in_flow_sequence = True  # type: ignore[attr-defined]
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.representer.add_representer(type(None), lambda to, _: to.represent_scalar("tag:yaml.org,2002:null", "null"))
     yaml.dump({key: _styled(config[key], 0, False) for key in order if key in config}, text)
@@ -30,7 +31,8 @@ def to_yaml(draft: Draft, source: str) -> str:
 def _styled(value: Any, depth: int, raw: bool) -> Any:
     if isinstance(value, str):
         value = value if raw else value.replace("${", "$${")
-        return value if scalar(value) == value and value.isprintable() else DoubleQuotedScalarString(value)
+        plain = scalar(value) == value and value.isprintable() and not pasted(value)
+        return value if plain else DoubleQuotedScalarString(value)
     styled: Any
     if isinstance(value, dict):
         styled = CommentedMap({k: _styled(item, depth + 1, raw or k == "_raw_") for k, item in value.items()})
