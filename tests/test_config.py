@@ -306,7 +306,7 @@ def test_the_resolved_config_means_the_same(base):
 
 def test_schema_admits_the_recipes_and_refuses_typos():
     validator = jsonschema.Draft202012Validator(json_schema())
-    for text in (BASE, *(path.read_text() for path in (ROOT / "recipes").glob("*.yaml"))):
+    for text in (BASE, *(path.read_text() for path in (ROOT / "src/segue/recipes").glob("*.yaml"))):
         validator.validate(YAML(typ="safe").load(text))
     for typo in ("widths", "batch_size", "length"):
         assert not validator.is_valid(YAML(typ="safe").load(BASE.replace(typo, typo[:-1])))

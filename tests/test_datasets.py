@@ -138,7 +138,7 @@ def test_data_may_move_or_be_cached_but_not_change():
     shutil.rmtree("data")
     moved = folders("elsewhere")
     Path("elsewhere/train/cat/c.jpeg").rename("elsewhere/train/cat/z.jpeg")
-    assert "found in the data.data.train.names" in refusal(moved)
+    assert "fingerprints.data.train.names" in refusal(moved)
     Path("elsewhere/train/cat/z.jpeg").rename("elsewhere/train/cat/c.jpeg")
     segue.train(moved, ["data.train.dataset.cache=true", "data.train.workers=1"], out="run")
     assert_same_bits("straight", "run")

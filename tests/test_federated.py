@@ -253,7 +253,7 @@ def test_partitions_give_each_sample_to_one_client(name, options):
     assert classes > 2.9 if name == "iid" else classes < 2.1
 
 
-class Median(segue.Method):
+class Median(segue.FederatedMethod):
     def merge(self, server, replies):
         sent = [reply.message["weights"] for reply in replies]
         server.move_to({key: torch.stack([each[key] for each in sent]).median(0).values for key in server.weights})

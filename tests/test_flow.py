@@ -5,7 +5,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import REAL_DATA, ROOT, assert_same_bits, in_process, stop_at, write
+from helpers import REAL_DATA, assert_same_bits, in_process, stop_at, write
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -17,7 +17,7 @@ from segue.flow.network import Pyramid, correlate, warp
 from segue.flow.task import EndPointError, Flow, Outliers
 
 TINY = {
-    "_base_": str(ROOT / "recipes/flow.yaml"),
+    "_base_": "flow",
     "task": {"model": {"width": 8}},
     "data": {"train": {"dataset": {"size": 40, "samples": 50}}, "val": {"dataset": {"size": 40, "samples": 2}}},
     "stages": {"first": {"length": 3}, "stacked": {"length": 3}},
@@ -163,7 +163,7 @@ def test_the_freiburg_curriculum_on_miniatures(monkeypatch):
         )
     monkeypatch.delenv("DATA", raising=False)
     small = ["length=1", "task.model.width=4", "data.train.workers=0", "data.train.transforms.-1.size=16"]
-    result = segue.train(ROOT / "recipes/freiburg.yaml", small)
+    result = segue.train("freiburg", small)
     assert list(result["stages"]) == ["chairs", "things", "kitti"] and 0 < result.metrics["val/epe"] < 10
     assert len(datasets.flying_chairs(Path("data/FlyingChairs"))) == 2
 

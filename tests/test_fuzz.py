@@ -111,6 +111,7 @@ def test_files_of_noise(text, encoding):
 
 @fuzz
 @given(mutated(RICH, values) | mutated(FEDERATED, values))
+@example(config(loop={"type": "test_fuzz.takes", "a": {"_raw_": {"dataset": [1]}}}))
 def test_any_value_in_any_place(source):
     loads_or_is_refused(source)
 

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import ROOT, config, lines, problems, refusal, write
+from helpers import config, lines, problems, refusal, write
 from torch import nn
 
 import segue
@@ -110,7 +110,7 @@ def test_miou_is_over_the_whole_split_and_ignores():
     ],
 )
 def test_recipes_on_generated_data_learn(recipe, overrides, metric, least):
-    assert segue.train(ROOT / f"recipes/{recipe}.yaml", overrides).metrics[metric] > least
+    assert segue.train(recipe, overrides).metrics[metric] > least
 
 
 def tiny_gpt(folder="gpt"):
@@ -142,7 +142,7 @@ def test_the_language_model_recipe_learns_and_continues_a_text(monkeypatch):
     write("input.txt", "\ufeff" + "a b c d\r\n" * 500)
     monkeypatch.setenv("DATA", ".")
     changes = ["task.model.name=gpt", "data.train.dataset.length=7", "optimizer.lr=0.02", "evaluate.every=30"]
-    segue.train(ROOT / "recipes/shakespeare.yaml", changes, out="run")
+    segue.train("shakespeare", changes, out="run")
     assert lines("run", "val/perplexity")[-1] < 1.5
     predictor = segue.load("run", "predictor={type: continuation, tokens: 3}")
     assert predictor(write("prompt.txt", "a b")) == [{"file": "prompt.txt", "text": "c d a"}]

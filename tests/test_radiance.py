@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, assert_same_bits, in_process, stop_at, write
+from helpers import assert_same_bits, in_process, stop_at, write
 from PIL import Image
 from torch.testing import assert_close
 
@@ -142,7 +142,7 @@ def tiny(recipe, length):
         for name, size in (("coarse", 8), ("fine", 16))
     }
     data["train"]["batch_size"] = 128
-    return {"_base_": str(ROOT / f"recipes/{recipe}.yaml"), "data": data, "stages": stages}
+    return {"_base_": recipe, "data": data, "stages": stages}
 
 
 @pytest.mark.parametrize("recipe", ["lego", "fox"])

@@ -4,7 +4,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
 from PIL import Image
 from safetensors.torch import save_file
 from sklearn.metrics import average_precision_score
@@ -82,7 +81,7 @@ def test_the_person_recipe_on_a_miniature(monkeypatch):
     monkeypatch.delenv("DATA", raising=False)
     small = ["length=2", "federation.rounds_per_task=1", "federation.local_length=1", "evaluate.every=1"]
     small += [f"data.{split}.dataset.size=[16, 8]" for split in ("train", "val")]
-    scores = segue.train(ROOT / "recipes/person_reid.yaml", small).metrics
+    scores = segue.train("person_reid", small).metrics
     assert scores["val/rank1"] == scores["val/local/clients/1/10/mAP"] == 1 and scores["val/forgetting/mAP"] == 0
 
 
@@ -95,6 +94,6 @@ def test_the_omniglot_recipe_on_a_miniature(monkeypatch):
             )
     monkeypatch.delenv("DATA", raising=False)
     small = ["length=2", "federation.rounds_per_task=1", "federation.partition.clients=2", "data.train.batch_size=8"]
-    result = segue.train(ROOT / "recipes/omniglot.yaml", small, out="run")
+    result = segue.train("omniglot", small, out="run")
     assert result.metrics["val/global/clients/1/A3/rank1"] == 1 and result.metrics["val/unmatched"] == 0
     assert len(segue.load("run")("data/images_background/A0/character0/0000_01.png")[0]["outputs"]) == 128

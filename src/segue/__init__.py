@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from segue.durations import Progress
     from segue.engine.best import BestScore
     from segue.engine.context import Context
+    from segue.engine.step import StandardStep
     from segue.engine.task import Scored, Task
     from segue.errors import ConfigError, InputError, SegueError, Stopped
-    from segue.federated.method import Client, Method
-    from segue.lifelong.base import Lifelong
-    from segue.models.composed import Feature, Layers
+    from segue.federated.method import Client, FederatedMethod, Reply, Server
+    from segue.lifelong.base import LifelongMethod, TaskData
+    from segue.models.composed import Feature, Layers, make_part
     from segue.optim.schedules import Schedule
     from segue.registry import lookup, register
     from segue.run.api import Result, train
@@ -33,24 +34,29 @@ _HOMES = {
     "ConfigError": "errors",
     "Context": "engine.context",
     "Feature": "models.composed",
+    "FederatedMethod": "federated.method",
     "InputError": "errors",
     "Interval": "config.annotations",
     "Layers": "models.composed",
-    "Lifelong": "lifelong.base",
-    "Method": "federated.method",
+    "LifelongMethod": "lifelong.base",
     "Position": "config.annotations",
     "Predictor": "use.predictor",
     "Progress": "durations",
+    "Reply": "federated.method",
     "Result": "run.api",
     "Rows": "data.transforms",
     "Schedule": "optim.schedules",
     "Scored": "engine.task",
     "SegueError": "errors",
+    "Server": "federated.method",
+    "StandardStep": "engine.step",
     "Stopped": "errors",
     "Strategy": "runtime.strategy",
     "Task": "engine.task",
+    "TaskData": "lifelong.base",
     "load": "use.predictor",
     "lookup": "registry",
+    "make_part": "models.composed",
     "read_image": "datasets.images",
     "register": "registry",
     "train": "run.api",
@@ -63,25 +69,30 @@ __all__ = [
     "ConfigError",
     "Context",
     "Feature",
+    "FederatedMethod",
     "InputError",
     "Interval",
     "Layers",
-    "Lifelong",
-    "Method",
+    "LifelongMethod",
     "Position",
     "Predictor",
     "Progress",
+    "Reply",
     "Result",
     "Rows",
     "Schedule",
     "Scored",
     "SegueError",
+    "Server",
+    "StandardStep",
     "Stopped",
     "Strategy",
     "Task",
+    "TaskData",
     "dist",
     "load",
     "lookup",
+    "make_part",
     "read_image",
     "register",
     "train",

@@ -1,6 +1,7 @@
 """The kinds of component, and where the built-in ones live. Only strings, so that listing imports nothing."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 _MODULE = "torch.nn.modules.module.Module"
 
@@ -53,9 +54,11 @@ KINDS = {
     "function": Kind("A collate function or any other helper", called_with=1),
 }
 
+RECIPES = Path(__file__).with_name("recipes")
+
 # Per kind and module: "name=attribute", where further names before the "=" are aliases.
 _BUILT_IN = {
-    "experiment": {"experiments": "digits=digits"},
+    "experiment": {"recipes": " ".join(f"{path.stem}={path.stem}" for path in sorted(RECIPES.glob("*.yaml")))},
     "task": {
         "tasks.supervised": "supervised=Supervised classification,video_classification=Classification",
         "flow.task": "flow=Flow",
@@ -97,7 +100,8 @@ _BUILT_IN = {
     },
     "sampler": {
         "data.samplers": "shuffled=Shuffled sequential=Sequential weighted=Weighted "
-        "class_balanced=ClassBalanced identities,pk=Identities grouped=Grouped repeated=Repeated"
+        "class_balanced=ClassBalanced identities,pk=Identities grouped=Grouped "
+        "repeated_augmentation=RepeatedAugmentation"
     },
     "transform": {
         "transforms.geometry": "random_flip=RandomFlip random_crop=RandomCrop random_resized_crop=RandomResizedCrop",
@@ -142,7 +146,7 @@ _BUILT_IN = {
     "loop": {"engine.step": "standard=StandardStep"},
     "partition": {"federated.partitions": "iid=iid dirichlet=dirichlet shards=shards by_key=ByKey"},
     "federated_method": {
-        "federated.method": "fedavg=Method",
+        "federated.method": "fedavg=FederatedMethod",
         "federated.methods.fedavg": "fedavgm=FedAvgM fedadam=FedAdam fedbn=FedBN",
         "federated.methods.local": "local=Local",
         "federated.methods.fedprox": "fedprox=FedProx",

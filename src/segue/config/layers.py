@@ -1,7 +1,7 @@
 """A config's files, stages and overrides, merged into one tree per stage."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from os.path import expanduser
 from pathlib import Path
@@ -25,13 +25,16 @@ _NO_NAME = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")  # What no file system 
 _STAGE_NAME = re.compile(r"\w[\w-]{0,63}")
 
 
-def read_files(source: Source, problems: Problems, label: str) -> list[Node]:
-    """The config and all that it inherits from, bases first, each once."""
+def read_files(source: Source, problems: Problems, label: str, import_for: Callable[[list[Node]], Any]) -> list[Node]:
+    """The config and all that it inherits from, bases first, each once.
+
+    `import_for` imports what the layers so far ask for, since their modules may register an experiment.
+    """
     files: list[Node] = []
     seen: set[str] = set()
 
-    def visit(source: Source, named_at: Origin | None, chain: dict[str, str]) -> None:
-        identity, name, read = _locate(source, named_at, problems, label)
+    def visit(source: Source, named_at: Origin | None, chain: dict[str, str], above: list[Node]) -> None:
+        identity, name, read = _locate(source, named_at, problems, label, lambda: import_for([*files, *above]))
         if identity in chain:
             raise ConfigError(f"{named_at}: _base_: inheritance cycle: {' -> '.join([*chain.values(), name])}")
         if identity in seen:
@@ -43,10 +46,10 @@ def read_files(source: Source, problems: Problems, label: str) -> list[Node]:
         if not isinstance(node.value, dict):
             raise ConfigError(f"{node.origin}: a config is a mapping of settings, such as `length: 4 epochs`")
         for base in listed(node, "_base_", problems):
-            visit(base.value, base.origin, chain | {identity: name})
+            visit(base.value, base.origin, chain | {identity: name}, [node, *above])
         files.append(node.without("_base_"))
 
-    visit(source, None, {})
+    visit(source, None, {}, [])
     return files
 
 
@@ -153,7 +156,9 @@ def _add_stage(stages: dict[str, list[Node]], name: str, body: Node, merger: Mer
     return None
 
 
-def _locate(source: Source, named_at: Origin | None, problems: Problems, label: str) -> tuple[str, str, Any]:
+def _locate(
+    source: Source, named_at: Origin | None, problems: Problems, label: str, import_now: Callable[[], Any]
+) -> tuple[str, str, Any]:
     """A source's identity, its name in messages, and a function that reads it."""
     if isinstance(source, Mapping):
         return "", label, lambda: from_python(source, Origin(label))
@@ -167,6 +172,8 @@ def _locate(source: Source, named_at: Origin | None, problems: Problems, label: 
         siblings = [sibling.name for sibling in path.parent.glob("*") if sibling.suffix in (".yaml", ".yml", ".json")]
     except (OSError, ValueError):
         siblings = []
+    if name not in registry.names("experiment"):
+        import_now()
     if name in registry.names("experiment"):
         return name, name, lambda: _run_experiment(name)
     place = f"{named_at}: _base_: " if named_at else ""

@@ -12,6 +12,7 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
+from segue.catalog import RECIPES
 from segue.config import importing, layers
 from segue.config.building import Builder
 from segue.config.checking import Checker
@@ -75,18 +76,11 @@ def load(
     """
     problems = Problems()
     merger = Merger(problems)
-    files = layers.read_files(source, problems, name)
     changes = [layers.read_override(text, problems) for text in overrides]
-
-    folders = [file.origin.folder for file in files if file.origin.line is not None]
-    imports = []
-    for layer in (*files, *changes):
-        paths = layers.listed(layer, "import_paths", problems)
-        folders += [Path(os.path.realpath(path.origin.folder / os.path.expanduser(path.value))) for path in paths]
-        imports += layers.listed(layer, "imports", problems)
-    folders = list(dict.fromkeys(folders))
-    importing.add_folders(folders)
-    importing.import_modules(imports, folders, problems)
+    # A config that is named, and has no folder, finds the user's modules where the command runs.
+    here = [] if isinstance(source, Mapping) or os.path.isfile(os.path.expanduser(source)) else [Path.cwd()]
+    files = layers.read_files(source, problems, name, lambda read: _import(read, changes, here, Problems()))
+    imports, folders = _import(files, changes, here, problems)
 
     trees = layers.merge_stages(files, changes, merger)
     stages, by_stage = [], {}
@@ -108,6 +102,22 @@ def load(
     problems.raise_if_any()
     modules = list(dict.fromkeys(module.value for module in imports))
     return Config(name_of(source), stages, modules, folders, list(dict.fromkeys(merger.notes)))
+
+
+def _import(
+    files: list[Node], changes: list[Node], here: list[Path], problems: Problems
+) -> tuple[list[Node], list[Path]]:
+    """Returns the modules, and the folders that were made importable for them."""
+    folders = [file.origin.folder for file in files if file.origin.line is not None and file.origin.folder != RECIPES]
+    folders, imports = [*here, *folders], []
+    for layer in (*files, *changes):
+        paths = layers.listed(layer, "import_paths", problems)
+        folders += [Path(os.path.realpath(path.origin.folder / os.path.expanduser(path.value))) for path in paths]
+        imports += layers.listed(layer, "imports", problems)
+    folders = list(dict.fromkeys(folders))
+    importing.add_folders(folders)
+    importing.import_modules(imports, folders, problems)
+    return imports, folders
 
 
 def name_of(source: layers.Source) -> str:

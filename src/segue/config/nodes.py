@@ -75,6 +75,8 @@ class Node:
     def plain(self) -> Any:
         if isinstance(self.value, dict):
             return {key: child.plain() for key, child in self.value.items()}
+        if isinstance(self.value, Opaque):
+            return self.value.value
         return [child.plain() for child in self.value] if isinstance(self.value, list) else self.value
 
     def in_layer(self, layer: Layer) -> "Node":

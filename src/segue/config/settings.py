@@ -21,9 +21,9 @@ Optimizer = Annotated[Any, Component("optimizer")]
 Transform = Annotated[Any, Component("transform")]
 
 
-def key(about: str, default: Any = MISSING, *, incidental: bool = False) -> Any:
-    """A setting. An incidental one does not affect the weights, so it is no part of a stage's identity."""
-    metadata = {"about": about, "incidental": incidental}
+def key(about: str, default: Any = MISSING, *, incidental: bool = False, implied: str | None = None) -> Any:
+    """A setting. An incidental one is no part of a stage's identity. `implied` is the component that None means."""
+    metadata = {"about": about, "incidental": incidental, "implied": implied}
     if isinstance(default, type):
         return field(default_factory=default, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -43,7 +43,9 @@ class Split(Section):
     )
     transforms: list[Transform] = key("Applied to each sample, in the workers", list)
     batch_transforms: list[Transform] = key("Applied to each batch, on the device", list)
-    collate: Annotated[Any, Component("function")] | None = key("Samples to a batch; `stack` by default", None)
+    collate: Annotated[Any, Component("function")] | None = key(
+        "Samples to a batch; `stack` by default", None, implied="stack"
+    )
     workers: NonNegativeInt = key("Loading processes per rank", 0, incidental=True)
     micro_batch_size: PositiveInt | None = key("At most this many samples per forward pass", None, incidental=True)
     on_device: bool = key("Keep an in-memory dataset on the device", False, incidental=True)
@@ -57,6 +59,10 @@ class Stream(Split):
     shuffle: bool = key("A new order in every epoch", True)
     sampler: Annotated[Any, Component("sampler")] | None = key("Decides the order, in place of `shuffle`", None)
 
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if self.sampler and not self.shuffle:
+            yield "shuffle", "has no effect beside a `sampler`; remove one of the two"
+
 
 @dataclass(kw_only=True)
 class TrainSplit(Stream):
@@ -64,6 +70,7 @@ class TrainSplit(Stream):
     streams: dict[str, Stream] = key("Further training data by name; a batch is then a mapping of batches", dict)
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
+        yield from super().conflicts()
         if "train" in self.streams:
             yield "streams.train", "this name is the main stream's"
         for name, stream in self.streams.items():
@@ -231,7 +238,7 @@ class Client(ClientTask):
 
 @dataclass(kw_only=True)
 class Federation(Section):
-    method: Annotated[Any, Component("federated_method")] | None = key("`fedavg` by default", None)
+    method: Annotated[Any, Component("federated_method")] | None = key("`fedavg` by default", None, implied="fedavg")
     partition: Annotated[Any, Component("partition")] | None = key("Shares `data.train` out among clients", None)
     clients: dict[str, Client] = key("Named clients with their own settings, in place of a partition", dict)
     clients_per_round: PositiveInt | None = key("Picked at random; all by default", None)
@@ -264,11 +271,13 @@ class Settings(Section):
     task: Annotated[Any, Component("task")] = key("The networks and their losses; any task also takes `loss_weights`")
     data: Data = key("Training data and evaluation splits")
     length: Length | None = key("How long the stage trains", None)
-    loop: Annotated[Any, Component("loop")] | None = key("What one step does; `standard` by default", None)
+    loop: Annotated[Any, Component("loop")] | None = key(
+        "What one step does; `standard` by default", None, implied="standard"
+    )
     optimizer: Optimizer | None = key("Takes the parameters that none of `optimizers` does", None)
     optimizers: dict[str, NamedOptimizer] = key("Further optimizers by name", dict)
     phases: dict[str, Phase] = key("The parts of a step in order, each with its own loss", dict)
-    schedule: Schedule | None = key("Multiplies the rate; constant by default", None)
+    schedule: Schedule | None = key("Multiplies the rate; constant by default", None, implied="constant")
     schedules: Schedules = key("Schedules for the optimizer's other settings", Schedules)
     param_groups: dict[str, GroupRule] = key("Rules by name; for each setting the last one that matches wins", dict)
     layer_decay: LayerDecay | None = key("Lower rates for earlier layers", None)

@@ -147,6 +147,20 @@ def labels_of(dataset: Any) -> np.ndarray | None:
     return labels if labels.ndim == 1 and labels.dtype.kind in "iu" and len(labels) == length_of(dataset) else None
 
 
+def weights_of(dataset: Any) -> np.ndarray | None:
+    """How often each sample is drawn in an epoch, on average, if there is a mixture anywhere in the dataset."""
+    weights: Any = getattr(dataset, "mixture_weights", None)
+    if isinstance(dataset, Subset) and (inner := weights_of(dataset.dataset)) is not None:
+        weights = inner[np.asarray(dataset.indices)]
+    if isinstance(dataset, ConcatDataset):
+        parts = [weights_of(part) for part in dataset.datasets]
+        if any(part is not None for part in parts):
+            sizes = np.diff([0, *dataset.cumulative_sizes])
+            inner = np.concatenate([np.ones(n) if part is None else part for part, n in zip(parts, sizes, strict=True)])
+            weights = inner if weights is None else weights * inner
+    return weights if weights is None or not weights.any() else weights / weights.mean()
+
+
 def column_of(dataset: Any, name: str) -> np.ndarray | None:
     """An attribute, or a Hugging Face column, with one value per sample. `label` is the class number."""
     if isinstance(dataset, Subset):

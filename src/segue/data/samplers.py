@@ -84,11 +84,11 @@ class Identities(Sequential):
 
 
 class Grouped(Sequential):
-    """Shuffled, but each run of `size` samples agrees in the dataset's column `by`. What is left over comes last."""
+    """Shuffled, but each run of `size` samples agrees in the dataset's column `key`. What is left over comes last."""
 
-    def __init__(self, dataset: Any, batch_size: int, by: str, size: PositiveInt | None = None) -> None:
-        if (column := column_of(dataset, by)) is None:
-            raise InputError(f"the dataset has no attribute or column {by!r} with one value per sample")
+    def __init__(self, dataset: Any, batch_size: int, key: str, size: PositiveInt | None = None) -> None:
+        if (column := column_of(dataset, key)) is None:
+            raise InputError(f"the dataset has no attribute or column {key!r} with one value per sample")
         self.column, self.run, self.size = column, size or batch_size, len(dataset)
 
     def order(self) -> np.ndarray:
@@ -101,7 +101,7 @@ class Grouped(Sequential):
         )
 
 
-class Repeated(Sequential):
+class RepeatedAugmentation(Sequential):
     """Repeated augmentation: a random share of the samples, each `times` in a row, in an epoch of the usual length."""
 
     def __init__(self, dataset: Any, times: PositiveInt = 3) -> None:

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import Subset
 
 from segue.config import settings
 from segue.config.building import Builder
 from segue.data import datasets, samplers
 from segue.data.batches import Batch, Cut
 from segue.data.collation import stack
+from segue.data.datasets import weights_of
 from segue.data.indexed import IndexedStream
 from segue.data.iterable import IterableStream
 from segue.data.pipeline import Pipeline
@@ -83,6 +82,5 @@ def _sampler(split: settings.Split, dataset: Any, builder: Builder) -> Any:
         return builder.build(split.sampler, dataset=dataset, data_source=dataset, batch_size=split.batch_size)
     if not split.shuffle:
         return samplers.Sequential(dataset)
-    whole, rows = (dataset.dataset, np.asarray(dataset.indices)) if isinstance(dataset, Subset) else (dataset, ...)
-    weights = getattr(whole, "mixture_weights", None)
-    return samplers.Shuffled(dataset) if weights is None else samplers.Weighted(dataset, weights[rows])
+    weights = weights_of(dataset)
+    return samplers.Shuffled(dataset) if weights is None else samplers.Weighted(dataset, weights)  # type: ignore[arg-type]

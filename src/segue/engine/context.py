@@ -99,6 +99,8 @@ class Context:
         """The next line gets the mean since the line before, over all processes, as `<split>/<name>`."""
         if isinstance(value, Tensor) and value.numel() != 1:
             raise InputError(f"ctx.log({name!r}, ...) takes one number, not a tensor of shape {tuple(value.shape)}")
+        if name.removeprefix(f"{self.split}/").partition("/")[0] == "loss":
+            raise InputError(f"ctx.log({name!r}, ...): the losses that the task returns are logged under this name")
         self.meter.add(self.step, name, value, count)
 
     def log_skipped(self, batch: Batch) -> None:

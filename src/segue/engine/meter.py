@@ -86,7 +86,7 @@ class Meter:
             if term != "loss":
                 found[f"{self.prefix}/loss/{term}"] = total / count
         for name, (total, count, _) in self._sums.items():
-            found[name if "/" in name else f"{self.prefix}/{name}"] = total / (count or 1)
+            found[name if name.startswith(f"{self.prefix}/") else f"{self.prefix}/{name}"] = total / (count or 1)
         return found
 
     def take(self) -> dict[str, float]:

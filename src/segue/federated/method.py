@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from segue.engine.context import Context
 from segue.federated.resident import Resident, Weights
-from segue.lifelong.base import Lifelong, TaskData
+from segue.lifelong.base import LifelongMethod, TaskData
 
 Message = dict[str, Any]
 
@@ -83,7 +83,7 @@ class Server:
         self.weights = self.weights | mean
 
 
-class Method:
+class FederatedMethod:
     """FedAvg: the mean of the clients' weights, by their sample counts.
 
     In a round each client gets `send`, `receive`, the ordinary loop with `loss`, and `reply`, and the server `merge`.
@@ -92,7 +92,7 @@ class Method:
 
     personal = False
     """Whether a client's own model is what counts, so that all its weights are kept and scored."""
-    lifelong: Lifelong | None = None
+    lifelong: LifelongMethod | None = None
 
     def prepare(self, task: nn.Module, clients: int, tasks: int) -> nn.Module | None:
         """May attach hooks, and return a module of further parameters. Those train, and stay with each client."""

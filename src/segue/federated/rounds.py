@@ -17,11 +17,12 @@ from segue.engine.hooks import Hooks
 from segue.engine.loop import steps
 from segue.engine.meter import NonFinite
 from segue.errors import SegueError
-from segue.federated.method import Client, Message, Method, Reply, Server
+from segue.federated.method import Client, FederatedMethod, Message, Reply, Server
 from segue.federated.resident import Resident, is_finite
 from segue.federated.store import ClientStore, bytes_in
 from segue.files import PARTIAL
-from segue.lifelong.base import Lifelong, TaskData, end_task, with_replay
+from segue.lifelong.base import LifelongMethod, TaskData
+from segue.lifelong.driving import end_task, with_replay
 from segue.notices import warn
 from segue.optim.optimizers import Optimizers
 
@@ -73,8 +74,8 @@ class Round:
         ctx: Context,
         settings: Federation,
         clients: dict[str, list[Assignment]],
-        method: Method,
-        lifelong: Lifelong | None,
+        method: FederatedMethod,
+        lifelong: LifelongMethod | None,
         resident: Resident,
         server: Server,
         client_step: Callable[[Context], None],

@@ -47,11 +47,11 @@ def _order(draft: Draft, loader: Part, size: int) -> None:
         draft.set("data.train.drop_last", True)
     plain = sampler.name in ("", "DefaultSampler", "InfiniteSampler")
     if sampler.name == "RepeatAugSampler" and shuffle:
-        draft.set("data.train.sampler", {"type": "repeated", "times": sampler.take("num_repeats", 3)})
+        draft.set("data.train.sampler", {"type": "repeated_augmentation", "times": sampler.take("num_repeats", 3)})
     elif not plain:
         draft.refuse(sampler, "Samples are shuffled; see `data.train.sampler`")
     if batches.name == "AspectRatioBatchSampler" and shuffle and sampler.name != "RepeatAugSampler":
-        draft.set("data.train.sampler", {"type": "grouped", "by": "portrait", "size": size})
+        draft.set("data.train.sampler", {"type": "grouped", "key": "portrait", "size": size})
     elif batches.type:
         draft.refuse(batches, "See `data.train.sampler`")
 

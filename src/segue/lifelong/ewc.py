@@ -6,11 +6,11 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from segue.engine.context import Context
-from segue.lifelong.base import Lifelong, TaskData
+from segue.lifelong.base import LifelongMethod, TaskData
 from segue.lifelong.importance import fisher, grown, trained, weighted_distance
 
 
-class EWC(Lifelong):
+class EWC(LifelongMethod):
     """Adds `strength` x the sum over earlier tasks of F (w - w*)^2, with F from `samples` of each task's data."""
 
     term = "ewc"

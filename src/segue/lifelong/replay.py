@@ -12,11 +12,11 @@ from segue import trees
 from segue.data.transforms import target_of
 from segue.engine.context import Context
 from segue.errors import InputError
-from segue.lifelong.base import Lifelong, TaskData
+from segue.lifelong.base import LifelongMethod, TaskData
 from segue.notices import warn
 
 
-class Replay(Lifelong):
+class Replay(LifelongMethod):
     """Keeps `memory` random samples, as many from each earlier task, and joins as many as it has to each batch."""
 
     def __init__(self, memory: PositiveInt = 500) -> None:

@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from segue.config.annotations import Interval, Position
 from segue.config.spec import Component
 from segue.durations import Clock, Progress, parse
+from segue.errors import InputError
 
 AnySchedule = Annotated[Callable[[Progress], float], Component("schedule")]
 
@@ -57,6 +58,10 @@ class Linear(Schedule):
     start: float = 1.0
     end: float = 0.0
     end_value: NonNegativeFloat | None = None
+
+    def __post_init__(self) -> None:
+        if self.end and self.end_value is not None:
+            raise InputError("takes `end` or `end_value`, not both")
 
     def value(self, at: Progress) -> float:
         return _between(self.start, self._end(at), at)

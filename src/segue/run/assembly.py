@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -16,28 +18,29 @@ from segue.config.loading import Stage
 from segue.config.nodes import KeyPath, dotted
 from segue.config.settings import EvalSplit
 from segue.config.spec import Given, Spec, walk
-from segue.data.batches import Batch, Cut
+from segue.data.batches import Batch
 from segue.data.iterable import IterableStream
-from segue.data.streams import Stream, make_stream, side_by_side
+from segue.data.streams import Stream, side_by_side
 from segue.durations import Clock
 from segue.engine.best import BestScore
 from segue.engine.context import Context
 from segue.engine.hooks import Hooks, check_hook
 from segue.engine.losses import check_weights
 from segue.engine.step import StandardStep
-from segue.engine.task import Task, overrides
+from segue.engine.task import Task
 from segue.engine.timer import Timer
 from segue.errors import InputError, SegueError, describe
-from segue.lifelong.base import AcrossStages, Lifelong, try_out, with_replay
+from segue.lifelong.base import LifelongMethod
+from segue.lifelong.driving import AcrossStages, try_out, with_replay
 from segue.loggers.console import Console
 from segue.notices import say, warn
 from segue.optim import freezing
 from segue.optim.averaging import WeightAverage
 from segue.optim.optimizers import Optimizers
 from segue.randomness import reseed
-from segue.run import identity, weights
-from segue.run.evaluators import make_evaluator
-from segue.run.survey import TRAIN, Survey, splits_of, stream_seed
+from segue.run import tasks
+from segue.run.streams import clock_of, make_evaluator, training_streams
+from segue.run.survey import Survey
 from segue.runtime.runtime import Runtime
 
 
@@ -68,9 +71,12 @@ class Training:
         self.streams = self._training_streams(runtime)
         clock = self._clock()
 
-        task = self._task()
-        carried = self._first_weights(task, start)
-        self._freeze(task)
+        task = tasks.build(stage, self.builder, undo)
+        classes = survey.facts["classes"]
+        carried = (
+            tasks.set_first_weights(task, stage, self.builder, start.source, classes) if start.load_weights else set()
+        )
+        tasks.freeze(task, stage)
         self._extend(task)
         runtime.prepare(task, undo)
         freezing.start_training(task)
@@ -78,7 +84,7 @@ class Training:
         self.ctx = ctx = Context(stage.name, settings.seed, clock, task, Optimizers(task, stage, self.builder), runtime)
         ctx.timer = Timer(start.device, settings.log.timing)
         ctx.timer.watch(task, undo)
-        ctx.classes = survey.facts["classes"]
+        ctx.classes, ctx.out = classes, Path(undo.enter_context(TemporaryDirectory()))  # Until the stage begins.
         ctx.loss_weights = self.builder.build(getattr(settings.task, "extras", {}).get("loss_weights", {}))
         self.lifelong = self._prepared(self._lifelong())
         self.average = self._average(task, clock)
@@ -130,7 +136,20 @@ class Training:
         """The last moment to add parameters."""
 
     def _step(self) -> Any:
-        return self.builder.build(self.stage.settings.loop) or StandardStep()
+        settings = self.stage.settings
+        step = self.builder.build(settings.loop) or StandardStep()
+        needs_standard_step = {
+            "gradient_transforms": settings.gradient_transforms,
+            "task.loss_weights": self.ctx.loss_weights,
+            "runtime.precision": settings.runtime.precision != "fp32",
+            "lifelong": self.lifelong,
+        }
+        if not isinstance(step, StandardStep) and (
+            keys := [key for key, given in needs_standard_step.items() if given]
+        ):
+            reason = f"{' and '.join(keys)} would have no effect, unless this loop is a subclass of segue.StandardStep"
+            raise self.stage.error(("loop",), reason)
+        return step
 
     def _split_settings(self) -> dict[str, EvalSplit]:
         return self.stage.settings.data.splits
@@ -138,13 +157,14 @@ class Training:
     def _lifelong(self) -> Any:
         return self.builder.build(self.stage.settings.lifelong)
 
-    def _prepared(self, lifelong: Any) -> Lifelong | None:
+    def _prepared(self, lifelong: Any) -> LifelongMethod | None:
         if lifelong is not None:
             with self.stage.at("lifelong"):
-                if not isinstance(lifelong, Lifelong):
-                    raise InputError(f"a {type(lifelong).__name__} is no segue.Lifelong")
+                if not isinstance(lifelong, LifelongMethod):
+                    raise InputError(f"a {type(lifelong).__name__} is no segue.LifelongMethod")
                 if self.ctx.runtime.strategy.lockstep or isinstance(self.streams.get("train"), IterableStream):
                     raise InputError("needs the whole model on each process, and a dataset with indices")
+                vars(lifelong).setdefault("state", {})  # Its constructor need not call the base class's.
                 lifelong.prepare(self.ctx.task)
             self._undo.callback(lifelong.close)
             self.ctx.extra_losses.append(lifelong.loss)
@@ -157,73 +177,11 @@ class Training:
         stream: Any = self.streams["train"]
         return {"lifelong": AcrossStages(self.lifelong, stream)} if self.lifelong else {}
 
-    def _stream(self, path: KeyPath, cut: Cut, device: torch.device, drop_last: bool) -> Stream:
-        seed = stream_seed(self.stage, path)
-        split, dataset = splits_of(self.stage)[path], self.survey.datasets[path]
-        with self.stage.at(*path):
-            stream = make_stream(dotted(path), split, dataset, self.builder, cut, seed, device, drop_last)
-        self._undo.callback(stream.close)
-        return stream
-
     def _training_streams(self, runtime: Runtime) -> dict[str, Stream]:
-        train, sharing = self.stage.settings.data.train, (dist.rank(), dist.size(), runtime.lockstep)
-        cut = Cut(train.batch_size, train.micro_batch_size, *sharing)
-        streams = {"train": self._stream(TRAIN, cut, runtime.device, train.drop_last)}
-        for name, further in train.streams.items():
-            path = (*TRAIN, "streams", name)
-            if further.batch_size < cut.count(train.batch_size):
-                reason = f"is too small to give each of the {cut.count(train.batch_size)} micro-batches a sample"
-                raise self.stage.error((*path, "batch_size"), reason)
-            streams[name] = self._stream(
-                path, Cut(further.batch_size, None, *sharing, streams["train"].parts_at), runtime.device, True
-            )
-        return streams
+        return training_streams(self.stage, self.survey, self.builder, runtime, self._undo)
 
     def _clock(self) -> Clock:
-        per_epoch = self.streams["train"].steps_per_epoch
-        assert self.stage.settings.length is not None
-        with self.stage.at("length"):
-            clock = Clock(Clock(0, per_epoch).steps(self.stage.settings.length), per_epoch)
-        for path, value in walk(self.stage.settings):
-            if getattr(value, "unit", None) == "epochs":
-                with self.stage.at(*path):
-                    clock.steps(value)
-        return clock
-
-    def _task(self) -> Task:
-        with dist.rank_zero_first():
-            task = self.builder.build(self.stage.settings.task)
-        if not isinstance(task, Task):
-            raise self.stage.error(
-                ("task",), f"a {type(task).__name__} is no segue.Task; a network goes in `task.model`"
-            )
-        if not overrides(task, "loss") and not self.stage.settings.loop:
-            raise self.stage.error(("task",), f"{type(task).__name__} has no loss(batch, ctx)")
-        for name, parameter in task.named_parameters():
-            if nn.parameter.is_lazy(parameter):
-                raise self.stage.error(
-                    ("task",), f"{name} is lazy; call the model once in its constructor, on `input_shape`"
-                )
-            # A live model goes back to its owner, and on to the next stage, as it came.
-            self._undo.callback(parameter.requires_grad_, parameter.requires_grad)
-        return task
-
-    def _first_weights(self, task: Task, start: Start) -> set[str]:
-        """Returns the keys that are as the source had them."""
-        if not start.load_weights:
-            return set()
-        carried = set()
-        if start.source:
-            with self.stage.at("start_from"):
-                spec, classes = identity.essence(self.stage.settings)["task"], self.survey.facts["classes"]
-                carried = weights.carry(task, start.source, spec, classes, bool(self.stage.settings.lifelong))
-        return carried - weights.initialize(task, self.stage, self.builder)
-
-    def _freeze(self, task: Task) -> None:
-        for key, apply in (("train_only", freezing.train_only), ("freeze", freezing.freeze)):
-            if patterns := getattr(self.stage.settings, key):
-                with self.stage.at(key):
-                    apply(task, patterns)
+        return clock_of(self.stage, self.streams["train"].steps_per_epoch)
 
     def _average(self, task: Task, clock: Clock) -> WeightAverage | None:
         if (average := self.stage.settings.average) is None:

@@ -21,7 +21,7 @@ from segue.durations import Clock
 from segue.engine.step import StandardStep
 from segue.engine.task import Task
 from segue.errors import InputError
-from segue.federated.method import Method, Server
+from segue.federated.method import FederatedMethod, Server
 from segue.federated.resident import ADDED, Resident, keys_matching
 from segue.federated.rounds import Assignment, Round
 from segue.federated.scores import ClientScores, Tests
@@ -29,7 +29,7 @@ from segue.notices import warn
 from segue.optim.optimizers import Optimizers
 from segue.randomness import reseed
 from segue.run.assembly import Start, Training
-from segue.run.evaluators import make_evaluator
+from segue.run.streams import make_evaluator
 from segue.run.survey import TRAIN, Survey, client_tasks, stream_seed
 from segue.runtime.runtime import Runtime
 from segue.seeds import derive
@@ -88,9 +88,11 @@ class FederatedTraining(Training):
         return Clock(Clock(0).steps(self.stage.settings.length))
 
     def _extend(self, task: Task) -> None:
-        self.method = self.builder.build(self.federation.method) or Method()
-        if not isinstance(self.method, Method):
-            raise self.stage.error(("federation", "method"), f"a {type(self.method).__name__} is no segue.Method")
+        self.method = self.builder.build(self.federation.method) or FederatedMethod()
+        if not isinstance(self.method, FederatedMethod):
+            raise self.stage.error(
+                ("federation", "method"), f"a {type(self.method).__name__} is no segue.FederatedMethod"
+            )
         counts = [len(tasks) for tasks in self.shares.values()] or [
             len(c.tasks) for c in self.federation.clients.values()
         ]

@@ -37,9 +37,9 @@ def essence(settings: Settings) -> dict[str, Any]:
     # These act in the order in which they are written.
     for key in ("hooks", "param_groups", "optimizers", "phases", "init"):
         if len(found.get(key, ())) > 1:
-            found[f"order of {key}"] = ", ".join(found[key])
+            found[f"order_of_{key}"] = ", ".join(found[key])
     if len(clients := found.get("federation", {}).get("clients", ())) > 1:
-        found["order of clients"] = ", ".join(clients)
+        found["order_of_clients"] = ", ".join(clients)
     return json.loads(json.dumps(found, default=repr))
 
 
@@ -97,7 +97,9 @@ def _plain(value: Any, path: KeyPath) -> Any:
         for each in dataclasses.fields(value):  # type: ignore[arg-type]
             default = each.default if each.default_factory is dataclasses.MISSING else each.default_factory()
             own = None if each.metadata["incidental"] else _plain(getattr(value, each.name), (*path, each.name))
-            if own is not None and (default is dataclasses.MISSING or own != _plain(default, ())):
+            if own in (None, {"type": each.metadata["implied"]}):
+                continue
+            if default is dataclasses.MISSING or own != _plain(default, ()):
                 found[each.name] = own
         return found
     if isinstance(value, Spec):
@@ -126,7 +128,7 @@ def _plain_spec(spec: Spec, path: KeyPath) -> dict[str, Any]:
         if name not in incidental and own is not ... and not (comparable and own == _plain(default, (*path, name))):
             found[name] = own
     if spec.kind == "task" and len(found.get("losses") or ()) > 1 and isinstance(found["losses"], dict):
-        found["order of losses"] = ", ".join(found["losses"])  # It is the order of a sum.
+        found["order_of_losses"] = ", ".join(found["losses"])  # It is the order of a sum.
     return found
 
 

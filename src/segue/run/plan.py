@@ -8,7 +8,7 @@ from segue.checkpoint.manifest import Checkpoint
 from segue.config.loading import Config, Stage
 from segue.errors import ConfigError, InputError, suggest
 from segue.notices import warn
-from segue.run import identity, weights
+from segue.run import identity, pretrained
 from segue.run.folder import RunFolder, find_checkpoint, split_address
 from segue.run.survey import Survey, build_datasets, infer_arguments
 
@@ -35,9 +35,9 @@ class Planned:
     def source(self, folder: RunFolder) -> Checkpoint | None:
         """The checkpoint whose weights carry over. An error if that, or any pretrained weights, are gone."""
         with self.stage.at("pretrained"):
-            for entry in weights.pretrained_of(self.stage.settings):
+            for entry in pretrained.pretrained_of(self.stage.settings):
                 if isinstance(entry.source, Path):
-                    weights.locate(entry.source)
+                    pretrained.locate(entry.source)
         with self.stage.at("start_from"):
             if self.parent:
                 return find_checkpoint(folder, self.parent)
@@ -79,7 +79,7 @@ def make_plan(
 
 def _plan_stage(stage: Stage, position: int, earlier: list[Stage], record: dict[str, Any]) -> Planned:
     parent, survey = _parent(stage, earlier), build_datasets(stage)
-    found = {"found in the data": survey.fingerprints()}
+    found = {"fingerprints": survey.fingerprints()}
     then, facts = record.get("settings", {}), record.get("facts", {})
     survey.facts["of"] = identity.digest(identity.essence(stage.settings)["data"], found)
     if facts.get("of") == survey.facts["of"]:
@@ -87,10 +87,12 @@ def _plan_stage(stage: Stage, position: int, earlier: list[Stage], record: dict[
     infer_arguments(stage, survey)
     origins: dict[str, Any] = {"start_from": ":".join(parent)} if parent else {}
     external: dict[str, Any] = {"start_from": _external(stage, parent)}
-    external |= {f"pretrained.{index}": each.source for index, each in enumerate(weights.pretrained_of(stage.settings))}
+    external |= {
+        f"pretrained.{index}": each.source for index, each in enumerate(pretrained.pretrained_of(stage.settings))
+    }
     for key, source in external.items():
         try:
-            origins |= {key: weights.describe_source(source)} if source else {}
+            origins |= {key: pretrained.describe_source(source)} if source else {}
         except InputError as error:
             if key not in then.get("weights", {}):  # A stage that has started can do without its source.
                 if isinstance(error, ConfigError):

@@ -1,10 +1,8 @@
 """Trying a stage on one batch, and describing what it will do."""
 
 import re
-import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from segue.config.nodes import dotted
@@ -63,7 +61,6 @@ def rehearse(planned: Planned) -> Outline:
         start = Start(device, pick_precision(runtime.precision, device), rehearsal=True)
         training = assemble(stage, planned.take_survey(), start, undo)
         ctx = training.ctx
-        ctx.out = Path(undo.enter_context(tempfile.TemporaryDirectory()))
         ctx.meter.strict = not planned.position  # A later stage's weights are not here yet.
         try:
             next(steps(ctx, training.batches(), training.step, Hooks({}), training.average))

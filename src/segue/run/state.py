@@ -8,9 +8,12 @@ from torch import nn
 from segue import dist, trees
 from segue.checkpoint.writing import encode_state
 from segue.config.nodes import dotted
+from segue.config.spec import Spec, walk
 from segue.data.iterable import IterableStream
 from segue.errors import InputError, describe
 from segue.run.assembly import Training
+
+_OTHER_KINDS = ("average", "federated_method", "gradient_transform", "strategy")
 
 
 class State:
@@ -32,6 +35,9 @@ class State:
             "lifelong.before": training.hooks.named.get("lifelong"),
             **further,
         }
+        for path, spec in walk(training.stage.settings):
+            if isinstance(spec, Spec) and spec.kind in _OTHER_KINDS:
+                parts.setdefault(dotted(path), training.builder.built.get(spec.path))
         for stream in training.streams.values():
             name = stream.pipeline.name
             parts[name], parts[f"{name}.collate"] = stream, stream.pipeline.collate

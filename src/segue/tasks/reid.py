@@ -53,7 +53,7 @@ class ReId(Task):
         input_shape: Sequence[int],
         num_classes: PositiveInt,
         backbone: Backbone,
-        smoothing: Dropout = 0.1,
+        label_smoothing: Dropout = 0.1,
         margin: NonNegativeFloat | None = 0.3,
         norm: Norm = "batch",
         activation: Activation = "relu",
@@ -62,12 +62,12 @@ class ReId(Task):
         self.model = Embedder(make_part(backbone, input_shape=tuple(input_shape), layers=Layers(norm, activation)))
         self.classifier = nn.Linear(self.model.neck.num_features, num_classes, bias=False)
         nn.init.normal_(self.classifier.weight, std=0.001)
-        self.smoothing, self.margin = smoothing, margin
+        self.label_smoothing, self.margin = label_smoothing, margin
 
     def loss(self, batch: Any, ctx: Context) -> dict[str, Tensor]:
         features, identities = self.model(batch[0], with_neck=False), batch[1]
         scores = self.classifier(self.model.neck(features))
-        terms = {"identity": functional.cross_entropy(scores, identities, label_smoothing=self.smoothing)}
+        terms = {"identity": functional.cross_entropy(scores, identities, label_smoothing=self.label_smoothing)}
         return terms if self.margin is None else terms | {"triplet": hard_triplet(features, identities, self.margin)}
 
     def evaluate(self, batch: Any, ctx: Context) -> tuple[Tensor, ...]:

@@ -33,7 +33,7 @@ class Segmentation(Supervised):
         ignore_index: int | None = None,
         num_classes: PositiveInt | None = None,
     ) -> None:
-        losses = dict(losses or {"ce": nn.CrossEntropyLoss()})
+        losses = {"ce": nn.CrossEntropyLoss()} if losses is None else dict(losses)
         own = {
             name: getattr(loss, "keywords", vars(loss)).get("ignore_index", _IGNORED) for name, loss in losses.items()
         }

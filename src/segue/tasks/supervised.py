@@ -95,7 +95,7 @@ class Classification(Supervised):
     predictor = "classes"
 
     def __init__(self, model: nn.Module, losses: dict[str, Loss] | None = None) -> None:
-        super().__init__(model, losses or {"ce": nn.CrossEntropyLoss()})
+        super().__init__(model, {"ce": nn.CrossEntropyLoss()} if losses is None else losses)
 
     def default_metrics(self) -> dict[str, Any]:
         return {"accuracy": Accuracy(ignore_index=_setting(next(iter(self.terms.values())), "ignore_index", -100))}

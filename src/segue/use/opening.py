@@ -17,12 +17,23 @@ from segue.config.loading import load
 from segue.config.spec import Spec, walk
 from segue.engine.task import Task, model_of
 from segue.errors import InputError, describe, suggest
-from segue.federated.method import Method
+from segue.federated.method import FederatedMethod
 from segue.notices import warn
 from segue.randomness import reseed
 from segue.run.folder import MODEL, find_checkpoint, split_address
 
-_ONLY_FOR_TRAINING = ("hooks", "loggers", "evaluate", "restrictions", "start_from", "pretrained", "init", "schedule")
+_ONLY_FOR_TRAINING = (
+    "hooks",
+    "loggers",
+    "evaluate",
+    "restrictions",
+    "start_from",
+    "pretrained",
+    "init",
+    "schedule",
+    "schedules",
+    "gradient_transforms",
+)
 
 
 class Opened:
@@ -83,14 +94,21 @@ class Opened:
 
     def _has_local_weights(self) -> bool:
         federation = self.stage.settings.federation
-        method = getattr(federation and federation.method, "factory", Method)
-        own = isinstance(method, type) and issubclass(method, Method) and method.local is not Method.local
+        method = getattr(federation and federation.method, "factory", FederatedMethod)
+        own = (
+            isinstance(method, type)
+            and issubclass(method, FederatedMethod)
+            and method.local is not FederatedMethod.local
+        )
         return bool(federation and (federation.local or own))
 
     def _clients_weights(self) -> dict[str, Any]:
         if (federation := self.stage.settings.federation) is None:
             raise InputError(f"{self.stage.name} is not federated, so it has no clients")
-        if getattr(getattr(federation.method, "factory", Method), "scoring", Method.scoring) is not Method.scoring:
+        if (
+            getattr(getattr(federation.method, "factory", FederatedMethod), "scoring", FederatedMethod.scoring)
+            is not FederatedMethod.scoring
+        ):
             raise InputError("this method's local models differ by task, and only `segue eval` can use them")
         saved = read(self.checkpoint, ["loop"])["loop"]
         if self.client not in saved["names"]:
@@ -105,10 +123,10 @@ class Opened:
         for split in settings["data"].values():
             if _is_live(split["dataset"]):
                 split["dataset"] = f"{__name__}.LiveDataset"
-        if any(map(_is_live, trees.leaves(settings["task"]))) or _is_live(settings["task"]):
-            settings["task"] = trees.map_leaves(
-                lambda leaf: f"{__name__}.Live" if _is_live(leaf) else leaf, own["task"]
-            )
+        if _is_live(settings.get("optimizer")):
+            settings |= {"optimizer": "sgd", "param_groups": None}  # It never steps here.
+        # Each fails only if it is built.
+        settings = trees.map_leaves(lambda leaf: f"{__name__}.Live" if _is_live(leaf) else leaf, settings)
         # A run that has moved finds the user's modules beside it, or where the command runs.
         places = [".", str(self.folder.path.resolve()), *whole.get("import_paths", [])]
         return settings | {"imports": whole.get("imports", []), "import_paths": places}

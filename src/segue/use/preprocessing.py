@@ -1,6 +1,9 @@
 """From a file to a model's input, the way a run's own evaluation does it, without the run's data."""
 
+import copy
 import math
+import pickle
+import random
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -61,7 +64,7 @@ class Preprocessing:
 
     def sample(self, inputs: Any) -> Any:
         for transform in self.transforms:
-            inputs = transform.on_input(inputs, self._stand_in(inputs, batched=False))
+            inputs = self._apply(transform, inputs, batched=False)
         inputs, shape = (
             image_to_tensor(inputs) if isinstance(inputs, Image.Image) else inputs,
             self._opened.input.get("shape"),
@@ -77,8 +80,16 @@ class Preprocessing:
 
     def batch(self, inputs: Any) -> Any:
         for transform in self.batch_transforms:
-            inputs = transform.on_input(inputs, self._stand_in(inputs, batched=True))
+            inputs = self._apply(transform, inputs, batched=True)
         return inputs
+
+    def _apply(self, transform: Applied, inputs: Any, batched: bool) -> Any:
+        stand_in = self._stand_in(inputs, batched)
+        if not (self._from_training and transform.draws):
+            return transform.on_input(inputs, stand_in)
+        before = _generators()
+        changed = transform.on_input(copy.deepcopy(inputs), stand_in)
+        return changed if _generators() == before else inputs
 
     def _stand_in(self, inputs: Any, batched: bool) -> Any:
         """For the target, which a transform of the whole sample expects."""
@@ -125,5 +136,11 @@ class Preprocessing:
 
 
 def _draws(applied: Applied) -> bool:
+    """These are not even tried, since they may not take an input on its own."""
     name = type(applied.transform).__name__
-    return applied.takes_rows or any(part in name for part in ("Rand", "Jitter", "Augment", "Noise", "Mix", "Elastic"))
+    telling = any(part in name for part in ("Rand", "Jitter", "Augment", "Noise", "MixUp", "CutMix", "Elastic"))
+    return applied.draws and (applied.takes_rows or telling)
+
+
+def _generators() -> bytes:
+    return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))

@@ -19,9 +19,9 @@ from segue.errors import InputError, suggest
 from segue.notices import say, warn
 from segue.optim.optimizers import Optimizers
 from segue.run.assembly import Start
-from segue.run.evaluators import make_evaluator
 from segue.run.federating import FederatedTraining
 from segue.run.folder import split_address
+from segue.run.streams import make_evaluator
 from segue.run.survey import build_datasets
 from segue.runtime.device import configured, pick_device
 from segue.runtime.processes import default_threads, joined
@@ -93,7 +93,6 @@ def _scorer(opened: Opened, wanted: list[str], undo: ExitStack) -> Callable[[], 
         training = FederatedTraining(
             stage, build_datasets(stage, manual=True), Start(device, precision, load_weights=False), undo
         )
-        training.ctx.out = Path(undo.enter_context(tempfile.TemporaryDirectory()))
         ctx, evaluators = training.ctx, {name: training.evaluator(name) for name in _chosen(training.splits(), wanted)}
     else:
         task, runtime = opened.build_task(), Runtime(stage, opened.builder, device, precision)
@@ -101,7 +100,7 @@ def _scorer(opened: Opened, wanted: list[str], undo: ExitStack) -> Callable[[], 
         clock = Clock(record["length"], record["steps_per_epoch"])
         ctx = Context(stage.name, settings.seed, clock, task, Optimizers(task, stage, opened.builder), runtime)
         ctx.loss_weights = opened.builder.build(getattr(settings.task, "extras", {}).get("loss_weights", {}))
-        ctx.classes, evaluators = opened.classes, {}
+        ctx.classes, ctx.out, evaluators = opened.classes, Path(undo.enter_context(tempfile.TemporaryDirectory())), {}
         for name in _chosen(settings.data.splits, wanted):
             split = settings.data.splits[name]
             with stage.at("data", name), dist.rank_zero_first():

@@ -8,11 +8,11 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from segue.errors import InputError
-from segue.federated.method import Method
+from segue.federated.method import FederatedMethod
 
 
 @dataclass
-class FedAvgM(Method):
+class FedAvgM(FederatedMethod):
     """FedAvg with momentum on the server (Hsu et al., 2019)."""
 
     momentum: NonNegativeFloat = 0.9
@@ -23,7 +23,7 @@ class FedAvgM(Method):
 
 
 @dataclass
-class FedAdam(Method):
+class FedAdam(FederatedMethod):
     """FedAvg with Adam on the server (Reddi et al., 2021)."""
 
     lr: PositiveFloat = 0.01
@@ -34,7 +34,7 @@ class FedAdam(Method):
         return torch.optim.Adam(parameters, self.lr, self.betas, self.eps)
 
 
-class FedBN(Method):
+class FedBN(FederatedMethod):
     """FedAvg in which BatchNorm's parameters and statistics stay with each client (Li et al., 2021)."""
 
     def local(self, task: nn.Module) -> Iterable[str]:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 
-from segue.federated.method import Client, Message, Method, Reply, Server
+from segue.federated.method import Client, FederatedMethod, Message, Reply, Server
 from segue.lifelong.importance import fisher, weighted_distance
 
 
-class FedCurv(Method):
+class FedCurv(FederatedMethod):
     """FedAvg, plus `strength` x the sum of F_j (w - w_j)^2 over the other clients j of the last round."""
 
     def __init__(self, strength: NonNegativeFloat = 1.0, samples: PositiveInt = 32) -> None:

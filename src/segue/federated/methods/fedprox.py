@@ -4,10 +4,10 @@ from typing import Any
 
 from pydantic import NonNegativeFloat
 
-from segue.federated.method import Client, Message, Method
+from segue.federated.method import Client, FederatedMethod, Message
 
 
-class FedProx(Method):
+class FedProx(FederatedMethod):
     """FedAvg, plus `mu` / 2 times the squared distance to the weights received in this round."""
 
     def __init__(self, mu: NonNegativeFloat = 0.01) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from segue.engine.context import Context
 from segue.engine.evaluation import evaluating
-from segue.federated.method import Client, Mean, Message, Method, Reply, Server
+from segue.federated.method import Client, FederatedMethod, Mean, Message, Reply, Server
 from segue.federated.resident import Composition, per_row
 from segue.lifelong.base import TaskData
 from segue.lifelong.replay import Replay, labels_in
@@ -66,7 +66,7 @@ class _Parts(nn.Module):
         self.bases = weight[None]
 
 
-class FedSTIL(Method):
+class FedSTIL(FederatedMethod):
     """The trained layers are B * alpha + A, where B is a mix of the other clients' weights, by how alike tasks are.
 
     Each round starts from alpha = `attention` and A = (1 - `attention`) x the client's last weights. `decay` discounts

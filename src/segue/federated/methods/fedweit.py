@@ -9,7 +9,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from segue.federated.method import Client, Mean, Message, Method, Reply, Server
+from segue.federated.method import Client, FederatedMethod, Mean, Message, Reply, Server
 from segue.federated.resident import Composition, per_row
 
 
@@ -35,7 +35,7 @@ class _Parts(nn.Module):
         return torch.tensordot(self.attention, self.knowledge, 1)
 
 
-class FedWeIT(Method):
+class FedWeIT(FederatedMethod):
     """A task's weights are B * mask + A + the sum of alpha_k A_k over up to `peers` other clients' task parts.
 
     `sparsity` weighs the L1 norms of the mask and of A, and `drift` the squared change of earlier tasks' weights. A

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from segue.federated.method import Method
+from segue.federated.method import FederatedMethod
 
 
-class Local(Method):
+class Local(FederatedMethod):
     """Each client trains alone, and nothing travels."""
 
     personal = True

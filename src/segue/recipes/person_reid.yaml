@@ -4,7 +4,7 @@
 task:
   type: reid
   backbone: {type: resnet, depth: 18, last_stride: 1}
-  smoothing: 0.1
+  label_smoothing: 0.1
   margin: null
 pretrained: {source: "${env:WEIGHTS,resnet18.safetensors}", into: model.backbone, may_differ: [fc]}
 train_only: [model.backbone.layer4, classifier]

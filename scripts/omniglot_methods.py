@@ -1,4 +1,4 @@
-"""Train omniglot.yaml with every method, print the table, and leave runs for `segue report`. It resumes."""
+"""Train the recipe `omniglot` with every method, print the table, and leave runs for `segue report`. It resumes."""
 
 import argparse
 from pathlib import Path
@@ -38,6 +38,6 @@ if __name__ == "__main__":
     for name in options.only:
         changes = [*METHODS[name], *options.overrides]
         print(
-            row(name, segue.train(Path(__file__).with_name("omniglot.yaml"), changes, out=options.out / name)),
+            row(name, segue.train("omniglot", changes, out=options.out / name)),
             flush=True,
         )

@@ -1,5 +1,5 @@
 # A small DCGAN on Fashion-MNIST (Zalando Research, MIT licence). It writes samples-<step>.png into the stage's folder.
-imports: [gan_parts]
+imports: [segue.recipes.gan_parts]
 task: {type: gan, width: 32}
 data:
   train:
