@@ -157,7 +157,10 @@ def test_durations(written):
         assert Clock(100, 7).steps(duration) >= 0 and parse(duration.written, units) == duration
 
 
-words = text_of(YAML, NUMBERS[:10], ODD, ["$", "{", ".INf", "1.e3"], size=3)
+# Two halves of a surrogate pair rightly come back as one character.
+words = text_of(YAML, NUMBERS[:10], ODD, ["$", "{", ".INf", "1.e3"], size=3).filter(
+    lambda text: "\ud800\udce9" not in text
+)
 
 
 @fuzz
