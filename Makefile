@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/segue train digits
 
-test: .venv/installed-dev
+test: .venv/installed-openmmlab
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/installed-dev
@@ -24,6 +24,11 @@ $(BIN)/python:
 
 .venv/installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# Their own dependencies bring an OpenCV that needs a display's libraries.
+.venv/installed-openmmlab: .venv/installed-dev
+	$(BIN)/python -m pip install --quiet --no-deps mmengine==0.10.7 mmcv-lite==2.1.0 mmpretrain==1.2.0 mmdet==3.3.0
 	touch $@
 
 .venv/installed-%: pyproject.toml | $(BIN)/python

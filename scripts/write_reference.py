@@ -62,7 +62,7 @@ def page() -> str:
             *("", "## Commands", *commands()),
             *("", "## Config keys", ""),
             "A file may also have `_base_`, `imports`, `import_paths` and `stages`. A key marked ° is incidental: it",
-            "does not affect the weights, so it can change in a started run.",
+            "is no part of a stage's identity, so it can change in a started run.",
             *keys(Settings, "Top level", set()),
             *("", "## Built-in components", "", "`segue list NAME` gives the arguments of each.", *components(), ""),
         ]

@@ -5,6 +5,7 @@ import random
 import runpy
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -49,7 +50,8 @@ def their_run():
     config = mmengine.Config.fromfile("tiny.py")
     config.merge_from_dict({"work_dir": "theirs", "log_level": "ERROR"})
     runner = Runner.from_cfg(config)
-    runner.train()
+    with patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):  # It cannot read its own files otherwise.
+        runner.train()
     return runner
 
 

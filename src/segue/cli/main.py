@@ -1,6 +1,8 @@
 """The commands. Each imports what it needs when it runs, so that `--help` and `status` never wait for torch."""
 
 import json
+import os
+import re
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -205,11 +207,16 @@ def _stop_at_once(number: int, frame: Any) -> None:
     raise Stopped("Stopped by a signal")
 
 
+def _at_home(argument: str) -> str:
+    """A shell leaves the `~` as it is in `--out=~/run` and in quotes."""
+    return re.sub(r"^(--[\w-]+=)?(~/.*)", lambda found: (found[1] or "") + os.path.expanduser(found[2]), argument)
+
+
 def main() -> None:
     follow_parent()
     try:
         with handling_signals(_stop_at_once):
-            app(prog_name="segue")
+            app([_at_home(argument) for argument in sys.argv[1:]], prog_name="segue")
     except Stopped as stop:
         say(f"{stop}. The same command goes on.")
         raise

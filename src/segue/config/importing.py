@@ -40,10 +40,9 @@ def _unload_namesakes(folder: Path, in_use: list[Path]) -> None:
     others = _config_folders.difference(in_use)
     if not others:
         return
-    for name, module in list(sys.modules.items()):
-        file, top = vars(module).get("__file__") if module else None, name.partition(".")[0]
-        if not isinstance(file, str) or not any(file.startswith(f"{other}{os.sep}{top}") for other in others):
-            continue
-        if (folder / f"{top}.py").exists() or (folder / top / "__init__.py").exists():
+    own = {path.stem for path in folder.glob("*.py")} | {path.parent.name for path in folder.glob("*/__init__.py")}
+    for name in [name for name in sys.modules if name.partition(".")[0] in own] if own else ():
+        file, top = getattr(sys.modules[name], "__file__", None), name.partition(".")[0]
+        if isinstance(file, str) and file.startswith(tuple(f"{other}{os.sep}{top}" for other in others)):
             registry.forget(name)
             del sys.modules[name]

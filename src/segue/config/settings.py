@@ -259,7 +259,7 @@ class Federation(Section):
         if self.local_length.unit == "rounds":
             yield "local_length", "counts a client's steps or epochs within one round"
         for name, client in self.clients.items():
-            if any(task.data.train.streams for task in client.tasks):
+            if any(task.data and task.data.train.streams for task in client.tasks):
                 yield f"clients.{name}", "a client reads one stream"
 
 

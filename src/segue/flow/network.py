@@ -21,7 +21,8 @@ def warp(maps: Tensor, flow: Tensor) -> Tensor:
     height, width = maps.shape[2:]
     across, down = (torch.arange(side, device=flow.device) + 0.5 for side in (width, height))
     places = torch.stack([(across + flow[:, 0]) / width, (down[:, None] + flow[:, 1]) / height], -1)
-    return functional.grid_sample(maps, (2 * places - 1).to(maps.dtype), align_corners=False)
+    # Half precision cannot tell the pixels of a wide image apart.
+    return functional.grid_sample(maps.float(), 2 * places.float() - 1, align_corners=False).to(maps.dtype)
 
 
 def correlate(first: Tensor, second: Tensor, down: int, across: int) -> Tensor:

@@ -57,6 +57,9 @@ class Model(Task):
             batch = {key: value for key, value in batch.items() if key != "inputs"}
         return {"predictions": predictions, "batch": batch}
 
+    def predict(self, batch: Any) -> Any:
+        raise InputError("this model needs its own pipeline; load model.safetensors, and use its package's inferencer")
+
     def param_groups(self) -> list[dict[str, Any]]:
         if not self.groups:
             return []

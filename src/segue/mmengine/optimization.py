@@ -80,5 +80,5 @@ class Average:
     def __call__(self, updates: int) -> float:
         share = torch.zeros((), dtype=torch.float64)
         for iteration in range((updates + 1) * self.substeps, (updates + 2) * self.substeps):
-            self.model.avg_func(share, torch.ones_like(share), torch.tensor(iteration * self.model.interval))
+            self.model.avg_func(share, torch.ones_like(share), self.model.steps.fill_(iteration * self.model.interval))
         return float(share)

@@ -63,7 +63,8 @@ def has_method(component: Any, name: str) -> bool:
 
 
 def digest(*content: Any) -> str:
-    text = json.dumps([VERSION, *content], sort_keys=True, default=repr)
+    with_text_keys = json.loads(json.dumps([VERSION, *content], default=repr))  # Numbers do not sort beside text.
+    text = json.dumps(with_text_keys, sort_keys=True)
     return f"{VERSION}-{hashlib.sha256(text.encode()).hexdigest()[:20]}"
 
 

@@ -43,8 +43,9 @@ def prototypes(ctx: Context, data: TaskData) -> Iterator[tuple[Tensor, Tensor]]:
 
 def relevance(own: Tensor, theirs: list[Tensor], decay: float) -> float:
     """The inverse KL divergence from one task's feature to each of another client's, the older ones discounted."""
-    mine = own.double().log_softmax(0)
-    divergences = [float((mine.exp() * (mine - each.double().log_softmax(0))).sum()) for each in reversed(theirs)]
+    mine = own.cpu().double().log_softmax(0)
+    others = [each.cpu().double().log_softmax(0) for each in reversed(theirs)]
+    divergences = [float((mine.exp() * (mine - each)).sum()) for each in others]
     return sum(decay**age / max(divergence, 1e-12) for age, divergence in enumerate(divergences))
 
 
