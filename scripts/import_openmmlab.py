@@ -82,7 +82,7 @@ def their_values(original, bases, per_epoch, iterations):
 def schedule_error(original, draft, settings, per_epoch=None):
     """The largest difference as a share of the base value, at every step, or at every 97th past the 5,000th."""
     # Epochs are long enough for a warm-up that counts iterations to end.
-    per_epoch = per_epoch or (max(7, math.ceil(3000 / draft.length)) if draft.by_epoch else 10**9)
+    per_epoch = per_epoch or (max(7, math.ceil(6000 / draft.length)) if draft.by_epoch else 10**9)
     clock = Clock(Clock(0, per_epoch).steps(settings.length), per_epoch)
     optimizer = original["optim_wrapper"]["optimizer"]
     base = {"lr": optimizer["lr"], "momentum": 0.9, "weight_decay": optimizer.get("weight_decay") or 0.01}
@@ -128,6 +128,8 @@ def survey(paths):
         except Exception as error:
             if "does not train" in str(error):
                 counts["do not train"] += 1
+            elif "MMCV 1.x" in str(error):
+                counts["for MMCV 1.x"] += 1
             else:
                 faults.append(f"{path}: {type(error).__name__}: {error}")
     return counts, questions, faults, max(errors.values(), default=0)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 import pytest
 import torch
-from helpers import assert_same_bits, command, config, lines, problems, refusal, stop_at, write
+from helpers import assert_same_bits, command, config, lines, refusal, stop_at, write
 from torch import nn
 
 import segue
@@ -132,7 +132,7 @@ def test_an_experiment_of_ones_own_is_named_like_a_built_in():
 
 
 def test_settings_that_contradict_each_other_are_refused():
-    assert "no effect beside a `sampler`" in problems(
+    assert "no effect beside a `sampler`" in refusal(
         config(data__train__sampler="shuffled", data__train__shuffle=False)
     )
     assert "not both" in refusal(config(schedule={"type": "cosine", "end": 0.1, "end_value": 0.1}))

@@ -71,7 +71,8 @@ train_cfg.update(val_interval=3, val_begin=4, dynamic_intervals=[(5, 1)])
 """
 BY_ITERATION = """
 train_cfg = dict(type='IterBasedTrainLoop', max_iters=21, val_interval=10)
-optim_wrapper = dict(optimizer=dict(type='AdamW', lr=0.01, betas=(0.8, 0.9)), clip_grad=dict(type='value', clip_value=0.1))
+optim_wrapper = dict(optimizer=dict(type='AdamW', lr=0.01, betas=(0.8, 0.9)))
+optim_wrapper.update(clip_grad=dict(type='value', clip_value=0.1))
 param_scheduler = dict(type='OneCycleLR', eta_max=0.05, total_steps=21, by_epoch=False)
 default_hooks = dict(checkpoint=dict(type='CheckpointHook', interval=10, by_epoch=False))
 custom_hooks = [dict(type='EMAHook', ema_type='MomentumAnnealingEMA', gamma=3, momentum=0.1, interval=2, begin_iter=4)]
@@ -98,7 +99,8 @@ def test_an_imported_config_trains_to_the_runners_weights_and_scores(more):
 
 def test_an_imported_run_resumes_exactly_and_keeps_its_best():
     imported(
-        "train_dataloader.update(sampler=dict(type='DefaultSampler'), batch_sampler=dict(type='AspectRatioBatchSampler'))\n"
+        "train_dataloader.update(sampler=dict(type='DefaultSampler'))\n"
+        "train_dataloader.update(batch_sampler=dict(type='AspectRatioBatchSampler'))\n"
         "default_hooks = dict(checkpoint=dict(type='CheckpointHook', interval=2, max_keep_ckpts=1, save_best='auto'))\n"
         "custom_hooks = [dict(type='EarlyStoppingHook', monitor='points/acc', patience=2, min_delta=0.9)]\n"
         "param_scheduler = dict(type='CosineRestartLR', periods=[2, 4], restart_weights=[1, 0.5], eta_min=0)\n"

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from segue.config.annotations import convert
 from segue.config.interpolation import interpolate
 from segue.config.merging import Merger
 from segue.config.nodes import Node
@@ -31,7 +32,7 @@ def with_whole_clients(tree: Node, merger: Merger) -> Node:
             if not all(isinstance(layer.value, dict) for layer in task):
                 written.append(task[-1])  # The checker says what is wrong with it.
                 continue
-            merged = base if getattr(task[-1].get("inherit"), "value", True) else base.without(*INHERITED)
+            merged = base if _inherits(task[-1]) else base.without(*INHERITED)
             for layer in task:
                 merged = merger.merge(merged, layer)
             first = first or merged.get("data", "train")
@@ -62,3 +63,10 @@ def _mapping(node: Node | None) -> dict[str, Node]:
 
 def _with(node: Node, **children: Node) -> Node:
     return replace(node, value=node.value | children)
+
+
+def _inherits(task: Node) -> bool:
+    try:
+        return convert(getattr(task.get("inherit"), "value", True), bool)
+    except (TypeError, ValueError):
+        return True  # The checker says what is wrong with it.

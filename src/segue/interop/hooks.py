@@ -17,7 +17,7 @@ _RISING = ("acc", "top", "ar@", "auc", "precision", "map", "mdice", "miou")
 
 
 def translate(draft: Draft) -> None:
-    defaults = _DEFAULTS | (draft.original.get("default_hooks") or {})
+    defaults: dict[str, Any] = _DEFAULTS | (draft.original.get("default_hooks") or {})
     if defaults.get("param_scheduler", True) is None and draft.original.get("param_scheduler"):
         draft.ask("param_scheduler", "default_hooks.param_scheduler is None, so MMEngine never steps `schedule`")
     places = {f"default_hooks.{name}": hook for name, hook in defaults.items() if hook}

@@ -44,8 +44,13 @@ def _plain(value: Any, key: Any = None) -> Any:
         path = f"{value.module}.{value}"
     elif type(value).__name__ == "dtype" and str(value).startswith("torch."):
         path = str(value)
-    elif callable(value) and getattr(sys.modules.get(value.__module__), getattr(value, "__name__", ""), None) is value:
+    elif _is_importable(value):
         path = f"{value.__module__}.{value.__name__}"
     else:
         return value.tolist() if hasattr(value, "tolist") else str(value) if isinstance(value, Path) else value
     return path if key == "type" else {"_object_": path}
+
+
+def _is_importable(value: Any) -> bool:
+    module = sys.modules.get(getattr(value, "__module__", ""))
+    return callable(value) and getattr(module, getattr(value, "__name__", ""), None) is value

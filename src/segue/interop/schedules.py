@@ -151,7 +151,7 @@ def _schedule(draft: Draft, setting: str, schedulers: list[dict[str, Any]]) -> d
     windows = sorted(((span, window) for span, window in found if window), key=lambda each: each[0].begin)
     if all(window is not None for _, window in found) and _multiply(windows):
         return _product([window for _, window in windows], draft.accumulate) if windows else None
-    extras = ({"setting": setting} if setting != "lr" else {}) | _substeps(draft.accumulate)
+    extras: dict[str, Any] = ({"setting": setting} if setting != "lr" else {}) | _substeps(draft.accumulate)
     return draft.adapter("Schedulers", **extras, config=draft.raw(schedulers))
 
 

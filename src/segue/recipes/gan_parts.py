@@ -57,7 +57,7 @@ class SampleGrid:
         from torchvision.utils import save_image
 
         noise = torch.randn(64, NOISE, generator=torch.Generator().manual_seed(0)).to(ctx.device)
-        generator = ctx.task.model.eval()
+        generator = ctx.task.get_submodule("model").eval()
         images = generator(noise)
         generator.train()
         if segue.dist.rank() == 0:
