@@ -331,6 +331,8 @@ class Settings(Section):
             yield "phases", f"no phase steps the optimizer {min(set(known) - stepped)!r}"
         if self.lifelong and self.data.train.streams:
             yield "lifelong", "works with one training stream"
+        if self.lifelong and getattr(self.runtime.strategy, "name", None) == "fsdp":
+            yield "lifelong", "needs the whole model on each process, so fsdp does not apply; use ddp"
         if self.federation:
             yield from self._conflicts_with_federation()
         for name in self.data.splits:

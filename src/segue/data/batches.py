@@ -31,6 +31,8 @@ class Batch:
     epoch: int
     seed: int
     skipped: list[str] = field(default_factory=list)
+    cut_into: int | None = None
+    """For a further stream: how many parts it has over all processes."""
 
     def pin_memory(self) -> "Batch":
         for part in self.parts:

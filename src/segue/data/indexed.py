@@ -92,7 +92,14 @@ class IndexedStream:
 
     def batches(self, start: int, stop: int) -> Iterator[Batch]:
         self._jobs.steps = range(start, stop)
+        if self._workers and self.cut.parts_at:
+            return map(self.pipeline.finish, map(self._cut_as_main, self._jobs.steps, self._workers))
         return map(self.pipeline.finish, self._workers or map(self._reader.read, self._jobs))
+
+    def _cut_as_main(self, step: int, batch: Batch) -> Batch:
+        """Workers read ahead, before an iterable main stream knows that its batch is short."""
+        assert self.cut.parts_at
+        return batch if batch.cut_into == self.cut.parts_at(step) else self._reader.read(self.job(step))
 
     def one_pass(self) -> Iterator[Batch]:
         return self.batches(0, self.steps_per_epoch)
@@ -113,6 +120,7 @@ class IndexedStream:
         position = within * self.cut.batch_size
         indices = order[position : position + self.cut.batch_size]
         batch = Batch(self.cut(len(indices), step), len(indices), epoch, nth(self.seed, step))
+        batch.cut_into = self.cut.parts_at(step) if self.cut.parts_at else None
         return _Job(batch, indices, sample_seed, position)
 
     def state_dict(self) -> dict[str, Any]:

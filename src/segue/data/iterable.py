@@ -51,6 +51,7 @@ class IterableStream:
         self.steps_per_epoch = max(rounding(min(sizes) / cut.batch_size), 1) if sizes and length_of(dataset) else None
         self._pool: Workers | None = None
         self._filler: list[_Item] = []
+        self._latest: dict[int, int] = {}
         self._start_pass(0)
 
     def batches(self, start: int, stop: int) -> Iterator[Batch]:
@@ -71,7 +72,8 @@ class IterableStream:
             step += 1
 
     def parts_at(self, step: int) -> int:
-        return self.cut.count(self.cut.batch_size)
+        """A guess for a step still to be read, since a pass's short last batch shows only when it comes."""
+        return self.cut.count(self._latest.get(step, self.cut.batch_size))
 
     def state_dict(self) -> dict[str, Any]:
         own = {"turn": self._turn, "marks": [vars(mark).copy() for mark in self._marks]}
@@ -144,7 +146,7 @@ class IterableStream:
         total = sum(counts)
         if not total or (self.drop_last and total < cut.batch_size):
             return None
-        self._taken += total
+        self._taken, self._latest = self._taken + total, {step: total}
         if self.by_rank:
             parts, by_row = self._cut_own(items, counts)
         else:

@@ -61,11 +61,15 @@ class Pipeline:
             raise InputError(f"{reason}\nTo leave such samples out, set {self.name}.skip_unreadable=true") from error
         return sample
 
+    def needed(self, rows: range | list[int], total: int) -> range | list[int]:
+        """These rows of a global batch, and the partners that a batch transform mixes in."""
+        mixes = any(transform.mixes for transform in self.batch_transforms)
+        return sorted({*rows, *(total - 1 - row for row in rows)}) if mixes else rows
+
     def fill(self, batch: Batch, sample_at: Callable[[int], Any], gather: Callable[[Any], Any] | None = None) -> Batch:
         """Give each micro-batch its data."""
-        mixes = any(transform.mixes for transform in self.batch_transforms)
         for part in batch.parts:
-            part.loaded = sorted({*part.rows, *(batch.total - 1 - row for row in part.rows)}) if mixes else part.rows
+            part.loaded = self.needed(part.rows, batch.total)
             if gather:
                 try:
                     part.data = gather(part.loaded)

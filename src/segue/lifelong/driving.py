@@ -28,9 +28,9 @@ def with_replay(batches: Iterator[Batch], method: LifelongMethod, pipeline: Pipe
     for batch in batches:
         reseed(seed := derive(batch.seed, "replay"))
         if (old := method.replay(batch.total)) is not None:
-            parts = [
-                MicroBatch(p.index, p.rows, data=trees.take(old, list(p.rows)), loaded=p.rows) for p in batch.parts
-            ]
+            parts = [MicroBatch(p.index, p.rows, loaded=pipeline.needed(p.rows, batch.total)) for p in batch.parts]
+            for part in parts:
+                part.data = trees.take(old, list(part.loaded))
             replayed = pipeline.finish(Batch(parts, batch.total, batch.epoch, seed))
             for part, extra in zip(batch.parts, replayed.parts, strict=True):
                 part.data = trees.concatenate([part.data, extra.data], fields=True)

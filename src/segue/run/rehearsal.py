@@ -9,6 +9,7 @@ from segue.config.nodes import dotted
 from segue.config.spec import Spec, walk
 from segue.data.batches import Cut
 from segue.data.datasets import length_of
+from segue.data.indexed import IndexedStream
 from segue.durations import Progress
 from segue.engine.hooks import Hooks
 from segue.engine.loop import steps
@@ -71,8 +72,25 @@ def rehearse(planned: Planned) -> Outline:
         except Exception as error:
             raise stage.error((), f"trying one step of {stage.name} failed: {describe(error)}") from error
         training.check_loss_weights()
+        _try_lone_sample(training)
         _warn_of_split_comparisons(training)
         return _outline(planned, training)
+
+
+def _try_lone_sample(training: Training) -> None:
+    """An epoch's short last batch can leave one sample in a pass, on which BatchNorm1d cannot train."""
+    ctx, stream = training.ctx, training.streams.get("train")
+    if not isinstance(stream, IndexedStream) or not 1 < (last := stream.steps_per_epoch) <= ctx.length:
+        return
+    short = stream.size - (last - 1) * stream.cut.batch_size
+    if short >= stream.cut.batch_size or short % stream.cut.width != 1:
+        return
+    ctx.step = last - 1
+    try:
+        next(steps(ctx, training.batches(), training.step, Hooks({}), training.average))
+    except Exception as error:
+        reason = f"step {last} has a pass with one sample, which fails: {describe(error)}"
+        raise training.stage.error(("data", "train"), f"{reason}. `drop_last: true` leaves that batch out") from error
 
 
 def _warn_of_split_comparisons(training: Training) -> None:

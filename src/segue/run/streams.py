@@ -33,6 +33,8 @@ def training_streams(
     streams = {"train": open_stream(TRAIN, cut, train.drop_last)}
     for name, further in train.streams.items():
         path = (*TRAIN, "streams", name)
+        if getattr(streams["train"], "by_rank", False):  # Its micro-batches are not dealt out in turn, as these are.
+            raise stage.error(path, "a dataset that splits itself by rank cannot have further streams; give it `shard`")
         if further.batch_size < cut.count(train.batch_size):
             reason = f"is too small to give each of the {cut.count(train.batch_size)} micro-batches a sample"
             raise stage.error((*path, "batch_size"), reason)

@@ -29,10 +29,14 @@ class FSDP(Parallel):
     def __init__(self, wrap: list[str] | None = None, sync_every_pass: bool = False) -> None:
         self.wrap, self.sync_every_pass, self._inside = wrap, sync_every_pass, False
 
-    def prepare(self, task: nn.Module, device: torch.device) -> None:
+    def check(self, task: nn.Module) -> None:
         for name, parameter in task.named_parameters():
             if not parameter.ndim:
                 raise InputError(f"fsdp cannot shard the scalar parameter {name}; give it the shape (1,)")
+        modules(task, self.wrap or [])
+
+    def prepare(self, task: nn.Module, device: torch.device) -> None:
+        for parameter in task.parameters():
             parameter.data = parameter.data.contiguous()
         if device.type == "cpu":
             keep_freed_memory(1)  # Keeping the gathered layers would fragment the heap, and undo the saving.

@@ -20,7 +20,7 @@ class Runtime:
         self._stage, settings = stage, stage.settings.runtime
         self.device, self.precision = device, Precision(precision, device)
         chosen = None if settings.strategy == "auto" else builder.build(settings.strategy)
-        several = dist.size() > 1
+        self._configured, several = chosen, dist.size() > 1
         if several and type(chosen) is Strategy:
             raise stage.error(("runtime", "strategy"), f"`single` cannot run on {dist.size()} processes")
         if not several and type(chosen).__module__.startswith("segue.runtime"):
@@ -45,6 +45,8 @@ class Runtime:
             for module in patterns.modules(task, settings.recompute).values():
                 modules.recompute(module, undo)
         with self._stage.at("runtime", "strategy"):
+            if isinstance(self._configured, Strategy):
+                self._configured.check(task)
             self.strategy.prepare(task, self.device)
         undo.callback(self.strategy.release)
         if settings.compile:

@@ -10,6 +10,9 @@ class Strategy:
     lockstep = False
     """Whether every process must make the same passes, because they communicate within them."""
 
+    def check(self, task: nn.Module) -> None:
+        """Refuse a task that cannot be shared out. One process asks too, so that `segue check` finds it."""
+
     def prepare(self, task: nn.Module, device: torch.device) -> None:
         """Put the task on the device, in place."""
         task.to(device)
