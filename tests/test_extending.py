@@ -15,6 +15,7 @@ from segue.config.loading import load
 from segue.data.datasets import weights_of
 from segue.data.samplers import Grouped, RepeatedAugmentation
 from segue.datasets.combined import Mixture, Repeat
+from segue.report.page import write_report
 from segue.run.identity import essence
 
 FEDERATED = {"federation": {"partition": {"type": "iid", "clients": 2}, "local_length": 1}, "length": 4}
@@ -161,3 +162,43 @@ def test_evaluation_starts_late_and_changes_its_interval():
     evaluate = {"every": 2, "start": 4, "then": [{"start": 7, "every": 1}]}
     segue.train(config(length=9, evaluate=evaluate), out="run")
     assert [line["step"] for line in lines("run") if "val/loss" in line] == [4, 6, 7, 8, 9]
+
+
+def nothing(scores, labels):
+    pass
+
+
+class Chatty(segue.Task):
+    def __init__(self, model: nn.Module):
+        super().__init__()
+        self.model = model
+
+    def loss(self, batch, ctx):
+        return {"loss": self.model(batch[0]).square().mean(), "acc": torch.ones(())}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data__val__metrics": {"n": "test_extending.nothing"}}, "the metric val/n returned None"),
+        ({"schedule": {"type": "torch.optim.lr_scheduler.StepLR", "step_size": 2}}, "torch's schedulers do not apply"),
+        ({"evaluate": {"best": "val_acc"}}, "'val/accuracy'"),
+    ],
+)
+def test_a_newcomers_mistake_is_named(changes, message):
+    assert message in refusal(config(**changes))
+
+
+def test_a_term_without_a_gradient_gets_one_warning(capsys):
+    segue.train(config(task={"type": "test_extending.Chatty", "model": "parts.Net"}, length=3), out="run")
+    assert capsys.readouterr().err.count("'acc' has no gradient") == 1
+
+
+def test_a_refusal_and_a_report_show_just_what_changed():
+    settings = config(length=1, optimizer={"type": "adamw", "lr": 0.003})
+    segue.train(settings, out="run")
+    assert "optimizer.lr: 0.003 -> 0.001 (default)" in refusal(settings, "optimizer.lr=1e-3")
+    assert "call the first stage `main`" in refusal(settings | {"stages": {"a": {}, "b": {}}})
+    segue.train(settings | {"stages": {"main": {}, "fine": {"length": 2}}}, out="longer")
+    page = write_report(["run", "longer"], None).read_text()
+    assert "stages.fine.length" in page and "stages.fine.seed" not in page

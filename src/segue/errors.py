@@ -67,4 +67,7 @@ def describe(error: BaseException) -> str:
     if isinstance(error, SegueError):
         return str(error)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(frames))}".rstrip()
+    hint = "To pass an object by name in a config, write {_ref_: module.name}" * (
+        "'str' object is not call" in str(error)
+    )
+    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(frames))}{hint}".rstrip()

@@ -117,7 +117,8 @@ def explain_miss(kinds: list[str], name: str) -> str:
     known = [_snake_case(option) for kind in kinds for option in library(kind)]
     known += [option for kind in kinds for option in names(kind)]
     hint = suggest(name, known, count=3) if nearest(name, known) else ""
-    return f"unknown {label} {name!r}.{hint} If it is your own, add the module that registers it to `imports`."
+    own = "If it is your own, give its import path, or add the module that registers it to `imports`."
+    return f"unknown {label} {name!r}.{hint} {own}"
 
 
 def forget(module: str) -> None:

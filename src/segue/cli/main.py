@@ -177,8 +177,9 @@ def sweep(
     from segue.cli import printing
     from segue.run.sweep import sweep
 
-    summary = sweep(config, grid, out or Path("runs", f"{Path(config).stem}-sweep"), nproc, metric, mode)
-    printing.sweep(summary)
+    out = out or Path("runs", f"{Path(config).stem}-sweep")
+    summary = sweep(config, grid, out, nproc, metric, mode)
+    printing.sweep(summary, out)
     if not any(row["runs"] for row in summary["rows"]):
         raise SegueError("every trial failed")
 

@@ -56,13 +56,16 @@ def plan(outlines: "list[Outline]") -> None:
         peak = max(each.rates)
         curve = "".join(_BARS[round(7 * max(rate, 0) / (peak or 1))] for rate in each.rates)
         rates = f"{curve}\n{each.rates[0]:.2g}, peak {peak:.2g}, end {each.rates[-1]:.2g}"
-        steps, trainable = f"{each.steps:,} of {each.batch_size}{epochs}", f"{each.trainable:,}\nof {each.parameters:,}"
-        rows.append([f"{each.name}\nfrom {each.starts_from}", data, steps, rates, trainable])
+        steps, trainable = (
+            f"{each.steps:,}{epochs}\nbatch {each.batch_size}",
+            f"{each.trainable:,}\nof {each.parameters:,}",
+        )
+        rows.append([f"{each.name}\n(from {each.starts_from})", data, steps, rates, trainable])
     _table(["stage", "samples", "steps", "rate", "trainable"], rows)
     print("The config is sound: one batch went through every stage and split.")
 
 
-def sweep(summary: dict[str, Any]) -> None:
+def sweep(summary: dict[str, Any], out: Path) -> None:
     keys = list(summary["rows"][0]["settings"])
     rows = [
         [
@@ -75,6 +78,8 @@ def sweep(summary: dict[str, Any]) -> None:
         for rank, row in enumerate(summary["rows"], 1)
     ]
     _table(["rank", *keys, summary["metric"] or "score", "spread", "runs"], rows)
+    if summary["rows"][0]["mean"] is not None:
+        print(f"The best is in {', '.join(str(out / name) for name in summary['rows'][0]['runs'])}")
 
 
 def _metrics(metrics: dict[str, Any]) -> str:

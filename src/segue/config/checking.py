@@ -304,6 +304,10 @@ class Checker:
             spec.bound = len(leading) == kind.called_with and unfilled[: kind.called_with] == leading
             unfilled = unfilled[kind.called_with :] if spec.bound else unfilled
             unfilled = [name for name in unfilled if not (spec.bound and name == "rows")]
+        if "optimizer" in unfilled and spec.kind == "schedule":
+            reason = "a schedule is a function of progress, so torch's schedulers do not apply"
+            self.problems.add(spec.origin, spec.path, f"{reason}; `segue list schedule` names their counterparts")
+            return spec
         misspelt = [str(key) for key in given if key not in signature.parameters]
         for name in unfilled:
             if self.complete and not spec.partial and not nearest(name, misspelt):

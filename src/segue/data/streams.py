@@ -7,6 +7,7 @@ import torch
 
 from segue.config import settings
 from segue.config.building import Builder
+from segue.config.spec import render
 from segue.data import datasets, samplers
 from segue.data.batches import Batch, Cut
 from segue.data.collation import stack
@@ -31,7 +32,7 @@ def make_dataset(split: settings.Split, builder: Builder) -> Any:
     if split.subset is not None:
         dataset = datasets.subset_of(dataset, split.subset)
     if not len(dataset):
-        raise InputError("there are no samples")
+        raise InputError(f"there are no samples in {str(render(split.dataset))[:300]}")
     return dataset
 
 

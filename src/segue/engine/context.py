@@ -144,7 +144,7 @@ class Context:
         """The direction of an evaluation metric, or an InputError if there is no such metric or it has none."""
         known = [name for name in self.directions if name.endswith("/*") and metric.startswith(name[:-1])]
         if metric not in self.directions and not known:
-            raise InputError(f"no evaluation gives {metric!r}.{suggest(metric, self.directions)}")
+            raise InputError(f"no evaluation gives {metric!r}.{suggest(metric, self.directions, 3)}")
         direction = (
             self.directions[metric if metric in self.directions else known[0]] if mode is None else mode == "max"
         )

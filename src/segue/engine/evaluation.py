@@ -52,7 +52,7 @@ class Evaluator:
     def run(self, ctx: Context) -> dict[str, Any]:
         scores = self._feed(ctx, self.metrics, self.limit)
         for name, metric in self.metrics.items():
-            scores |= _flatten(self._key(name, metric), metric.compute())
+            scores |= _scores(self._key(name, metric), metric)
         return scores
 
     def tables(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class Evaluator:
             key = self._key(name, metric)
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    keys = list(_flatten(key, metric.compute()))
+                    keys = list(_scores(key, metric))
             except (ValueError, RuntimeError, ArithmeticError, IndexError):
                 keys = []
             keys = keys or [key, f"{key}/*"]  # One batch can be too little, as for a ranking.
@@ -187,6 +187,12 @@ def _call(function: Callable[..., Any], outputs: Any) -> Any:
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             return function(**outputs)
     return function(outputs)
+
+
+def _scores(name: str, metric: Any) -> dict[str, Any]:
+    if (score := metric.compute()) is None:
+        raise InputError(f"the metric {name} returned None")
+    return _flatten(name, score)
 
 
 def _flatten(name: str, score: Any) -> dict[str, Any]:

@@ -17,8 +17,10 @@ def terms_of(losses: Any) -> dict[str, Tensor]:
     terms = losses if isinstance(losses, dict) else {"loss": losses}
     for name, value in terms.items():
         if not isinstance(value, Tensor) or value.numel() != 1:
-            found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)[:60]
-            raise InputError(f"the loss term {name!r} is {found}; a loss is a tensor that holds one number")
+            found = (
+                f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+            )
+            raise InputError(f"the loss term {name!r} is {found}; a loss is a tensor of one number, or a dict of those")
     return terms
 
 

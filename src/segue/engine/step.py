@@ -13,6 +13,7 @@ from segue.data.batches import MicroBatch
 from segue.engine import losses
 from segue.engine.context import Context
 from segue.errors import InputError
+from segue.notices import warn
 from segue.optim.fused import step_directly
 from segue.optim.optimizers import Phase
 from segue.runtime.runtime import outputs_of
@@ -117,9 +118,11 @@ class StandardStep:
         total, trains = None, False
         for term, value in terms.items():
             name = ctx.phase if ctx.phase and term == "loss" else term
+            count = losses.count_for(own, term)
+            if name not in self.terms and len(terms) > 1 and count != 0 and not value.requires_grad and value:
+                warn(f"the loss term {name!r} has no gradient, but is added to the loss; ctx.log would only log it")
             self.terms.add(name)
             trains |= value.requires_grad
-            count = losses.count_for(own, term)
             if count == 0:
                 if outputs is not None and any(losses.count_for(each, term) != 0 for each in everyones):
                     total = _idle(value, outputs) + (0 if total is None else total)

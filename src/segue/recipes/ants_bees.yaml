@@ -7,7 +7,7 @@ task:
     head: classification
 data:
   train:
-    dataset: {type: image_folder, root: "${env:DATA,data}/train", size: 224, cache: true}
+    dataset: {type: image_folder, root: "${env:DATA,$DATA}/train", size: 224, cache: true}
     batch_size: 16
     drop_last: true
     batch_transforms:
@@ -15,7 +15,7 @@ data:
       - random_flip
       - &imagenet {type: normalize, mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}
   val:
-    dataset: {type: image_folder, root: "${env:DATA,data}/val", size: 224, cache: true}
+    dataset: {type: image_folder, root: "${env:DATA,$DATA}/val", size: 224, cache: true}
     batch_transforms: [*imagenet]
 optimizer: adamw
 schedule: {type: cosine, warmup: 10%}

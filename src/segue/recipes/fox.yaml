@@ -6,7 +6,7 @@ task:
   near: 1.5
   loss_weights: {distortion: {end: 2e-2}, roughness: 1e-2}
 data:
-  train: {dataset: {path: "${env:DATA,data}/transforms.json", hold_out: 8}}
+  train: {dataset: {path: "${env:DATA,$DATA}/transforms.json", hold_out: 8}}
   val: {dataset: {path: "${data.train.dataset.path}", hold_out: 8}}
 stages:
   coarse: {task: {samples: 64}}

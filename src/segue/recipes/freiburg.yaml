@@ -10,14 +10,14 @@ stages:
     schedule: S_long
     data:
       train:
-        dataset: {type: flow/chairs, root: "${env:DATA,data}/FlyingChairs"}
+        dataset: {type: flow/chairs, root: "${env:DATA,$DATA}/FlyingChairs"}
         transforms: [flow/scale, flow/flip, {type: flow/crop, size: [320, 448]}]
       val: {dataset: {type: flow/chairs, root: "${data.train.dataset.root}", split: val}}
   things:
     schedule: S_fine
     data:
       train:
-        dataset: {type: flow/things, root: "${env:DATA,data}/FlyingThings3D"}
+        dataset: {type: flow/things, root: "${env:DATA,$DATA}/FlyingThings3D"}
         transforms: [flow/scale, flow/flip, {type: flow/crop, size: [384, 768]}]
         batch_size: 4
       val: {dataset: {type: flow/things, root: "${data.train.dataset.root}", split: test}, subset: 500}
@@ -25,7 +25,7 @@ stages:
     schedule: {type: fixed_step, base_lr: 1e-5, steps: [50_000, 90_000, 150_000], max_steps: 200_000}
     data:
       train:
-        dataset: {type: flow/kitti, root: "${env:DATA,data}/KITTI"}
+        dataset: {type: flow/kitti, root: "${env:DATA,$DATA}/KITTI"}
         subset: {stop: -20}
         transforms: [flow/scale, {type: flow/crop, size: [320, 896]}]
         batch_size: 4

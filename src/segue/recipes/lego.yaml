@@ -6,10 +6,10 @@ task:
   loss_weights: {distortion: {type: linear, start: 0, end: 2e-3}, roughness: 1e-3}
 data:
   train:
-    dataset: {type: radiance/rays, path: "${env:DATA,data}/transforms_train.json"}
+    dataset: {type: radiance/rays, path: "${env:DATA,$DATA}/transforms_train.json"}
     batch_size: 2048
   val:
-    dataset: {type: radiance/views, path: "${env:DATA,data}/transforms_test.json"}
+    dataset: {type: radiance/views, path: "${env:DATA,$DATA}/transforms_test.json"}
     batch_size: 1
 optimizer: {type: adam, lr: 0.02, betas: [0.9, 0.99], eps: 1e-10}
 log: {every: 100 steps}

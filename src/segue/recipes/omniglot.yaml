@@ -5,7 +5,7 @@ task:
   backbone: {type: convnet, widths: [32, 64, 128], last_stride: 1}
 data:
   train:
-    dataset: {type: omniglot, root: "${env:DATA,data}", characters: [0, 0.6]}
+    dataset: {type: omniglot, root: "${env:DATA,$DATA}", characters: [0, 0.6]}
     batch_size: 32
     sampler: {type: identities, per_identity: 4}
     batch_transforms: [{type: random_crop, padding: 2}]

@@ -10,7 +10,7 @@ pretrained: {source: "${env:WEIGHTS,resnet18.safetensors}", into: model.backbone
 train_only: [model.backbone.layer4, classifier]
 data:
   train:
-    dataset: {type: reid_tasks, root: "${env:DATA,data}", split: train, size: [128, 64]}
+    dataset: {type: reid_tasks, root: "${env:DATA,$DATA}", split: train, size: [128, 64]}
     batch_size: 64
     drop_last: true
     batch_transforms:

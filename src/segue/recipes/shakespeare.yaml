@@ -4,7 +4,7 @@ task:
   model: {type: causal_lm, name: distilbert/distilgpt2}
 data:
   train:
-    dataset: {type: text, path: "${env:DATA,data}/input.txt", tokenizer: "${task.model.name}", length: 64}
+    dataset: {type: text, path: "${env:DATA,$DATA}/input.txt", tokenizer: "${task.model.name}", length: 64}
     subset: {stop: -200}
     batch_size: 4
   val:

@@ -65,9 +65,19 @@ def _scores(runs: list[History]) -> list[list[str]]:
 
 
 def _differences(runs: list[History]) -> dict[str, list[str]]:
-    flat = [dict(_flatten(run.folder.config())) for run in runs]
+    flat = [_settings(run.folder.config()) for run in runs]
     rows = {key: [each.get(key, "") for each in flat] for own in flat for key in own}
     return {key: values for key, values in rows.items() if len(set(values)) > 1}
+
+
+def _settings(config: dict[str, Any]) -> dict[str, str]:
+    """The first stage's settings, and what each later stage changes in them."""
+    stages = {name: dict(_flatten(each)) for name, each in config.get("stages", {"main": config}).items()}
+    first = next(iter(stages.values()))
+    found = {key: value for key, value in first.items() if key not in ("imports", "import_paths")}
+    for name, own in list(stages.items())[1:]:
+        found |= {f"stages.{name}.{key}": own.get(key, "null") for key in first | own if own.get(key) != first.get(key)}
+    return {"stages": ", ".join(stages)} | found
 
 
 def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, str]]:

@@ -254,7 +254,9 @@ class Training:
             except Exception as error:
                 if isinstance(error, SegueError) and str(error).startswith("data."):
                     raise
-                raise self.stage.error(("data", name), f"evaluating one batch failed: {describe(error)}") from error
+                raise self.stage.error(
+                    ("data", name), f"the task or a metric failed on the first batch: {describe(error)}"
+                ) from error
         if self.lifelong:
             try:
                 try_out(self.lifelong, self.ctx, self._some_stream())

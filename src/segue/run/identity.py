@@ -68,16 +68,19 @@ def digest(*content: Any) -> str:
     return f"{VERSION}-{hashlib.sha256(text.encode()).hexdigest()[:20]}"
 
 
-def differences(old: Any, new: Any, path: KeyPath = ()) -> Iterator[str]:
+def differences(old: Any, new: Any, written: Any = None, path: KeyPath = ()) -> Iterator[str]:
+    """`written` is `new` as the config has it, with the values that equal their defaults."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
             nested = isinstance(old.get(key, new.get(key)), dict) and not path and key != "schedule"
             absent: Any = {} if nested else _ABSENT
-            yield from differences(old.get(key, absent), new.get(key, absent), (*path, key))
+            own = written.get(key) if isinstance(written, dict) else None
+            yield from differences(old.get(key, absent), new.get(key, absent), own, (*path, key))
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
-            yield from differences(*pair, (*path, index))
+            yield from differences(*pair, None, (*path, index))
     elif old != new and repr(old) != repr(new):
+        new = f"{written} {_ABSENT}" if new == _ABSENT and written is not None else new
         yield f"{dotted(path)}: {str(old)[:200]} -> {str(new)[:200]}"
 
 

@@ -14,6 +14,7 @@ from segue.config.loading import Config
 from segue.data.batches import Cut
 from segue.data.indexed import IndexedStream
 from segue.data.streams import make_stream
+from segue.data.transforms import target_of
 from segue.durations import Clock
 from segue.errors import InputError, suggest
 from segue.files import unused
@@ -55,7 +56,15 @@ def peek(config: Config, stage_name: str | None, step: int) -> tuple[dict[str, A
     description = {"stage": stage.name, "step": step, "epoch": batch.epoch, "indices": indices}
     images = [next((each for each in trees.tensors(part.data) if each.ndim == 4), None) for part in batch.parts]
     shown = [image for part in images if part is not None and part.shape[1] in (1, 3) for image in part]
-    return description, pictures.grid(pictures.to_images(shown[:MAX_PICTURES])) if shown else None
+    classes: dict[float, str] = dict(enumerate(survey.facts["classes"] or ()))
+    labels = [label for part in batch.parts for label in _labels(part.data)]
+    captions = [(classes.get(label, f"{label:g}"), "black") for label in labels] if len(labels) == len(shown) else []
+    return description, pictures.grid(pictures.to_images(shown[:MAX_PICTURES]), captions=captions) if shown else None
+
+
+def _labels(batch: Any) -> list[float]:
+    target = target_of(batch)
+    return target.tolist() if isinstance(target, torch.Tensor) and target.ndim == 1 else []
 
 
 def save_picture(picture: Image.Image, wanted: Path | None, stem: str) -> Path:

@@ -6,6 +6,7 @@ from typing import Any
 
 from segue.checkpoint.manifest import Checkpoint
 from segue.config.loading import Config, Stage
+from segue.config.spec import render
 from segue.errors import ConfigError, InputError, suggest
 from segue.notices import warn
 from segue.run import identity, pretrained
@@ -58,6 +59,7 @@ def make_plan(
     if folder and started != names[: len(started)]:
         first = next((new for old, new in zip(started, names, strict=False) if old != new), None)
         remedy = f"--redo {first} trains from there and moves the old results aside" if first else "--until stops early"
+        remedy += ". To keep what is trained, call the first stage `main`" * (first is not None and started == ["main"])
         raise InputError(
             f"{folder.path} has started {', '.join(started)}, but the config's stages are {', '.join(names)}. {remedy}"
         )
@@ -66,7 +68,7 @@ def make_plan(
         record = folder.record(stage.name) if folder and stage.name in started else {}
         planned = _plan_stage(stage, position, config.stages[:position], record)
         if folder and record:
-            planned.changes = list(identity.differences(record["settings"], planned.essence))
+            planned.changes = list(identity.differences(record["settings"], planned.essence, render(stage.settings)))
             if planned.changes and not (accept_changes and stage.name == started[-1]):
                 raise InputError(_refusal(folder, planned, stage.name == started[-1]))
             planned.finished = bool(folder.result(stage.name)) and not planned.changes

@@ -54,6 +54,8 @@ class Supervised(Task):
         return self.model(batch)
 
     def compare(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
+        if outputs is None:
+            raise InputError("the model returned None")
         self._move_bound_tensors(targets)
         return {
             name: loss(*_deterministic(outputs, targets)) if name in self._ignored else loss(outputs, targets)

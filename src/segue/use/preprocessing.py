@@ -1,6 +1,7 @@
 """From a file to a model's input, the way a run's own evaluation does it, without the run's data."""
 
 import copy
+import inspect
 import math
 import pickle
 import random
@@ -16,12 +17,12 @@ from torch import Tensor, nn
 
 from segue import trees
 from segue.config.signatures import signature_of
-from segue.config.spec import Spec, walk
+from segue.config.spec import Given, Spec, walk
 from segue.data.collation import image_to_tensor
 from segue.data.transforms import Applied
 from segue.datasets.arrays import Arrays
 from segue.datasets.images import read_image
-from segue.errors import InputError, suggest
+from segue.errors import InputError, describe, suggest
 from segue.notices import warn
 from segue.use.opening import Opened
 
@@ -49,8 +50,13 @@ class Preprocessing:
             if isinstance(each.transform, nn.Module):
                 each.transform.to(device)
         every = walk([split.dataset, split.transforms, split.batch_transforms])
-        self._names = {value.factory.__name__ for _, value in every if isinstance(value, Spec)}
-        self.crops = any("Crop" in name for name in self._names) and not self._from_training
+        # An object that the config refers to, such as a Compose, names its parts only in its repr.
+        self._described = " ".join(
+            value.factory.__name__ if isinstance(value, Spec) else repr(value.value)
+            for _, value in every
+            if isinstance(value, Spec) or (isinstance(value, Given) and callable(value.value))
+        )
+        self.crops = "Crop" in self._described and not self._from_training
         self._dense = dense
 
     @property
@@ -64,7 +70,13 @@ class Preprocessing:
 
     def sample(self, inputs: Any) -> Any:
         for transform in self.transforms:
-            inputs = self._apply(transform, inputs, batched=False)
+            try:
+                inputs = self._apply(transform, inputs, batched=False)
+            except (TypeError, AttributeError) as error:
+                advice = "Give the dataset a `reader` that returns what its transforms take"
+                raise InputError(
+                    f"transforming a {type(inputs).__name__} failed: {describe(error)}\n{advice}"
+                ) from error
         inputs, shape = (
             image_to_tensor(inputs) if isinstance(inputs, Image.Image) else inputs,
             self._opened.input.get("shape"),
@@ -118,9 +130,11 @@ class Preprocessing:
                 return reader(**builder.build({key: value for key, value in spec.arguments.items() if key in named}))
         own = builder.build(specs[0].arguments.get("transform"))
         self.transforms = [*self._usable([own] if own else []), *self.transforms]
+        takes_pil = inspect.isfunction(own) or any(name in self._described for name in _TAKE_PIL)
         from_torchvision = specs[0].factory.__module__.startswith("torchvision")
         if not from_torchvision:
-            warn(f"{specs[0].name} has no `reader`, so whatever it does to a file itself is not done here")
+            besides = ", besides its `transform`," * bool(own)
+            warn(f"{specs[0].name} has no `reader`, so nothing that it does to a file{besides} is done here")
         mode = "L" if self._opened.input.get("shape", [])[:1] == [1] else "RGB"
 
         def read(source: Any) -> Any:
@@ -130,7 +144,7 @@ class Preprocessing:
                 with nullcontext(source) if isinstance(source, Image.Image) else Image.open(source) as image:
                     return image.convert(mode)
             upright = read_image(source, mode)
-            return upright if self._names & _TAKE_PIL else image_to_tensor(upright)
+            return upright if takes_pil else image_to_tensor(upright)
 
         return read
 

@@ -19,7 +19,7 @@ def labels(batch: Any, outputs: Any, ctx: Context, count: PositiveInt = 16) -> I
     captions = [
         (f"{names.get(guess, guess)}", "darkgreen")
         if guess == truth
-        else (f"{names.get(guess, guess)}\nis {names.get(truth, truth)}", "firebrick")
+        else (f"{names.get(guess, guess)}\ntrue: {names.get(truth, truth)}", "firebrick")
         for guess, truth in zip(scores.argmax(1).tolist(), targets.tolist(), strict=True)
     ]
     return pictures.grid(images, min(len(images), 8), captions[:count])
