@@ -72,7 +72,7 @@ def test_all_errors_come_at_once_with_their_place(base):
         ("evaluate.best=val/acuracy", "evaluate.best: no evaluation gives 'val/acuracy'. Did you mean 'val/accuracy'"),
         ("hooks.stop={type: early_stopping, metric: vall/loss}", "Did you mean 'val/loss'"),
         ("task.loss_weights.cee=2", "Did you mean 'ce'"),
-        ("task.model=my_net", "task.model: unknown model 'my_net'. If it is your own, add the module"),
+        ("task.model=my_net", "task.model: unknown model 'my_net'. If it is your own, give its import"),
         ("task.model=parts.Nett", "Did you mean 'Net'"),
         ("optimizer.params=[1]", "passed to sgd by Segue"),
         ("optimizer.lr=-1", "Invalid learning rate"),

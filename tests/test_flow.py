@@ -161,7 +161,7 @@ def test_the_freiburg_curriculum_on_miniatures(monkeypatch):
                 for name in ("image_2/{}_10", "image_2/{}_11", "flow_occ/{}_10")
             )
         )
-    monkeypatch.delenv("DATA", raising=False)
+    monkeypatch.setenv("DATA", "data")
     small = ["length=1", "task.model.width=4", "data.train.workers=0", "data.train.transforms.-1.size=16"]
     result = segue.train("freiburg", small)
     assert list(result["stages"]) == ["chairs", "things", "kitti"] and 0 < result.metrics["val/epe"] < 10

@@ -78,7 +78,7 @@ def test_the_person_recipe_on_a_miniature(monkeypatch):
         for part, first in (("train", 0), ("query", 100), ("gallery", 100)):
             for identity in (first + 2 * number, first + 2 * number + 1):
                 picture(f"data/task-{client}-{task}/{part}/{identity}/a.jpg", identity)
-    monkeypatch.delenv("DATA", raising=False)
+    monkeypatch.setenv("DATA", "data")
     small = ["length=2", "federation.rounds_per_task=1", "federation.local_length=1", "evaluate.every=1"]
     small += [f"data.{split}.dataset.size=[16, 8]" for split in ("train", "val")]
     scores = segue.train("person_reid", small).metrics
@@ -92,7 +92,7 @@ def test_the_omniglot_recipe_on_a_miniature(monkeypatch):
                 f"data/images_background/A{identity // 5}/character{identity % 5}/{identity:04}_{drawer:02}.png",
                 identity,
             )
-    monkeypatch.delenv("DATA", raising=False)
+    monkeypatch.setenv("DATA", "data")
     small = ["length=2", "federation.rounds_per_task=1", "federation.partition.clients=2", "data.train.batch_size=8"]
     result = segue.train("omniglot", small, out="run")
     assert result.metrics["val/global/clients/1/A3/rank1"] == 1 and result.metrics["val/unmatched"] == 0

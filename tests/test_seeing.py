@@ -126,7 +126,7 @@ def page():
 
 def test_the_report_compares_runs_and_keeps_names_as_text(page):
     text = page.read_text()
-    assert "<td>stages.a.optimizer.lr</td><td>0.1</td><td>0.05</td>" in text and "stages.a.seed" not in text
+    assert "<td>optimizer.lr</td><td>0.1</td><td>0.05</td>" in text and "<td>seed" not in text
     assert all(
         part in text for part in ("resumed at step 11", "val/confusion", "Where the time goes", "data:image/webp")
     )
