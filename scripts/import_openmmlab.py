@@ -34,10 +34,8 @@ GROUP_SCALES = (1.0, 0.1)
 
 
 def configs():
-    """Both the older style, in `.mim/configs`, and the `read_base` style, in `configs`."""
     for package in ("mmpretrain", "mmdet"):
-        root = Path(find_spec(package).origin).parent
-        found = [*root.glob(".mim/configs/**/*.py"), *root.glob("configs/**/*.py")]
+        found = Path(find_spec(package).origin).parent.glob(".mim/configs/**/*.py")
         yield from sorted(path for path in found if "_base_" not in path.parts and path.name != "__init__.py")
 
 

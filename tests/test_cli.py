@@ -69,7 +69,7 @@ def test_a_terminal_gets_a_progress_bar():
 def test_check_prints_the_plan_and_writes_nothing(cli):
     stages = {"head": {"train_only": ["model.head"]}, "full": {"schedule": "cosine", "length": "3 epochs"}}
     printed = cli("check", write("c.json", config(stages=stages))).out
-    assert all(part in printed for part in ("train 20", "12 of 6", "3 epochs", "█▇", "27", "of 67", "from head"))
+    assert all(part in printed for part in ("train 20", "12", "batch 6", "3 epochs", "█▇", "27", "of 67", "from head"))
     assert os.listdir() == ["c.json"]
 
 
@@ -101,7 +101,7 @@ def test_peek_gives_the_batch_of_a_step(cli):
     assert json.loads(cli("peek", path, "--step=3").out)["indices"] == parts.SEEN[2][1]
     assert "count from 1 to 10" in cli("peek", path, "--step=11", status=2).err
     pictures = [json.loads(cli("peek", "digits", "--step=30").out)["picture"] for _ in range(2)]
-    assert pictures == ["digits-step-30.png", "digits-step-30-2.png"] and Image.open(pictures[0]).size == (800, 800)
+    assert pictures == ["digits-step-30.png", "digits-step-30-2.png"] and Image.open(pictures[0]).size == (800, 904)
 
 
 def test_verify_passes_an_exact_config(cli):

@@ -6,6 +6,7 @@ import runpy
 from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
+from uuid import uuid4
 
 import pytest
 import torch
@@ -48,7 +49,8 @@ def their_run():
     from mmengine.runner import Runner
 
     config = mmengine.Config.fromfile("tiny.py")
-    config.merge_from_dict({"work_dir": "theirs", "log_level": "ERROR"})
+    # Runners of one name, started within one second, share a logger and a visualizer.
+    config.merge_from_dict({"work_dir": "theirs", "log_level": "ERROR", "experiment_name": uuid4().hex})
     runner = Runner.from_cfg(config)
     with patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):  # It cannot read its own files otherwise.
         runner.train()
