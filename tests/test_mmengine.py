@@ -165,6 +165,7 @@ def test_data_comes_back_as_it_was_written():
     from segue.mmengine.building import restored
 
     odd = {"texts": ["1e-3", "no", "null", "", "a: b", "${x}", "\n#", "é“"], 3: (1, (2.0, [None])), "_ref_": 1e-9}
+    odd["signs"] = {"list": [":a", "?a", "? a"], ":a": 1, "TRue": 2, "“a”": 3}
     imported(f"model['odd'] = {odd!r}")
     assert restored(load("tiny.yaml").stages[0].settings.task.arguments["config"].value).odd == odd
 

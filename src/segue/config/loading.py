@@ -19,7 +19,7 @@ from segue.config.checking import Checker
 from segue.config.clients import with_whole_clients
 from segue.config.merging import Merger
 from segue.config.nodes import KeyPath, Node, Problems
-from segue.config.reading import pasted, scalar
+from segue.config.reading import needs_quotes
 from segue.config.restrictions import violation
 from segue.config.settings import Settings
 from segue.config.spec import Given, Spec, render, walk
@@ -126,9 +126,7 @@ def name_of(source: layers.Source) -> str:
 
 class _Representer(SafeRepresenter):
     def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> Any:
-        """Quotes the text that would not come back as it is."""
-        is_plain = scalar(value) == value and value.isprintable() and value[0] not in ":?" and not pasted(value)
-        if tag.endswith(":str") and not is_plain:
+        if tag.endswith(":str") and needs_quotes(value):
             style = "'" if value.isprintable() else '"'
         return super().represent_scalar(tag, value, style, anchor)
 

@@ -57,6 +57,11 @@ def pasted(text: str) -> str | None:
     return f"a {name.lower()} (U+{ord(character):04X}) is not syntax; use {remedy}"
 
 
+def needs_quotes(text: str) -> bool:
+    """Whether text that ruamel.yaml may write bare would not be read back as it is."""
+    return scalar(text) != text or not text.isprintable() or text[0] in ":?" or bool(pasted(text))
+
+
 def read_file(path: Path, problems: Problems) -> Node:
     origin = Origin(str(path), 1, path.absolute().parent)
     try:

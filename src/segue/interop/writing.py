@@ -7,7 +7,7 @@ from typing import Any
 from ruamel.yaml import YAML, CommentedMap, CommentedSeq
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from segue.config.reading import pasted, scalar
+from segue.config.reading import needs_quotes
 from segue.interop.draft import Draft
 
 _WIDTH = 120
@@ -28,14 +28,16 @@ def to_yaml(draft: Draft, source: str) -> str:
     return "".join(f"# {line}\n" for each in remarks for line in textwrap.wrap(each, _WIDTH - 2)) + text.getvalue()
 
 
+def _quoted(value: Any) -> Any:
+    return DoubleQuotedScalarString(value) if isinstance(value, str) and needs_quotes(value) else value
+
+
 def _styled(value: Any, depth: int, raw: bool) -> Any:
     if isinstance(value, str):
-        value = value if raw else value.replace("${", "$${")
-        plain = scalar(value) == value and value.isprintable() and not pasted(value)
-        return value if plain else DoubleQuotedScalarString(value)
+        return _quoted(value if raw else value.replace("${", "$${"))
     styled: Any
     if isinstance(value, dict):
-        styled = CommentedMap({k: _styled(item, depth + 1, raw or k == "_raw_") for k, item in value.items()})
+        styled = CommentedMap({_quoted(k): _styled(item, depth + 1, raw or k == "_raw_") for k, item in value.items()})
     elif isinstance(value, list | tuple):
         styled = CommentedSeq(_styled(item, depth + 1, raw) for item in value)
     else:
