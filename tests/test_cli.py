@@ -69,7 +69,7 @@ def test_a_terminal_gets_a_progress_bar():
 def test_check_prints_the_plan_and_writes_nothing(cli):
     stages = {"head": {"train_only": ["model.head"]}, "full": {"schedule": "cosine", "length": "3 epochs"}}
     printed = cli("check", write("c.json", config(stages=stages))).out
-    assert all(part in printed for part in ("train 20", "12", "batch 6", "3 epochs", "█▇", "27", "of 67", "from head"))
+    assert all(part in printed for part in ("train 20  12 ", "batch 6", "3 epochs", "█▇", "27", "of 67", "from head"))
     assert os.listdir() == ["c.json"]
 
 

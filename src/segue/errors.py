@@ -67,7 +67,6 @@ def describe(error: BaseException) -> str:
     if isinstance(error, SegueError):
         return str(error)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-    hint = "To pass an object by name in a config, write {_ref_: module.name}" * (
-        "'str' object is not call" in str(error)
-    )
+    called_text = "'str' object is not call" in str(error)
+    hint = "To pass an object by name in a config, write {_ref_: module.name}" if called_text else ""
     return f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(frames))}{hint}".rstrip()

@@ -11,7 +11,6 @@ from segue.config.spec import render
 from segue.data import datasets, samplers
 from segue.data.batches import Batch, Cut
 from segue.data.collation import stack
-from segue.data.datasets import weights_of
 from segue.data.indexed import IndexedStream
 from segue.data.iterable import IterableStream
 from segue.data.pipeline import Pipeline
@@ -83,5 +82,5 @@ def _sampler(split: settings.Split, dataset: Any, builder: Builder) -> Any:
         return builder.build(split.sampler, dataset=dataset, data_source=dataset, batch_size=split.batch_size)
     if not split.shuffle:
         return samplers.Sequential(dataset)
-    weights = weights_of(dataset)
+    weights = datasets.weights_of(dataset)
     return samplers.Shuffled(dataset) if weights is None else samplers.Weighted(dataset, weights)  # type: ignore[arg-type]

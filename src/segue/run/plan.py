@@ -59,7 +59,8 @@ def make_plan(
     if folder and started != names[: len(started)]:
         first = next((new for old, new in zip(started, names, strict=False) if old != new), None)
         remedy = f"--redo {first} trains from there and moves the old results aside" if first else "--until stops early"
-        remedy += ". To keep what is trained, call the first stage `main`" * (first is not None and started == ["main"])
+        if first is not None and started == ["main"]:
+            remedy += ". To keep what is trained, call the first stage `main`"
         raise InputError(
             f"{folder.path} has started {', '.join(started)}, but the config's stages are {', '.join(names)}. {remedy}"
         )

@@ -92,23 +92,19 @@ class Opened:
         except RuntimeError as error:
             raise InputError(f"the weights of {stage} do not fit the task: {describe(error)}") from error
 
+    def _method_overrides(self, name: str) -> bool:
+        federation, usual = self.stage.settings.federation, getattr(FederatedMethod, name)
+        method = getattr(federation and federation.method, "factory", None)
+        return getattr(method, name, usual) is not usual
+
     def _has_local_weights(self) -> bool:
         federation = self.stage.settings.federation
-        method = getattr(federation and federation.method, "factory", FederatedMethod)
-        own = (
-            isinstance(method, type)
-            and issubclass(method, FederatedMethod)
-            and method.local is not FederatedMethod.local
-        )
-        return bool(federation and (federation.local or own))
+        return bool(federation and (federation.local or self._method_overrides("local")))
 
     def _clients_weights(self) -> dict[str, Any]:
-        if (federation := self.stage.settings.federation) is None:
+        if self.stage.settings.federation is None:
             raise InputError(f"{self.stage.name} is not federated, so it has no clients")
-        if (
-            getattr(getattr(federation.method, "factory", FederatedMethod), "scoring", FederatedMethod.scoring)
-            is not FederatedMethod.scoring
-        ):
+        if self._method_overrides("scoring"):
             raise InputError("this method's local models differ by task, and only `segue eval` can use them")
         saved = read(self.checkpoint, ["loop"])["loop"]
         if self.client not in saved["names"]:

@@ -133,7 +133,7 @@ class Preprocessing:
         takes_pil = inspect.isfunction(own) or any(name in self._described for name in _TAKE_PIL)
         from_torchvision = specs[0].factory.__module__.startswith("torchvision")
         if not from_torchvision:
-            besides = ", besides its `transform`," * bool(own)
+            besides = ", besides its `transform`," if own else ""
             warn(f"{specs[0].name} has no `reader`, so nothing that it does to a file{besides} is done here")
         mode = "L" if self._opened.input.get("shape", [])[:1] == [1] else "RGB"
 
