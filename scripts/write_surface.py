@@ -1,16 +1,19 @@
 """Write tests/surface.txt, the list of what is public. A test fails while it differs from the code."""
 
+import argparse
 import dataclasses
 import inspect
 import runpy
+import sys
+from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import get_type_hints
+from unittest.mock import MagicMock
 
 import typer
 
 import segue
-import segue.mmengine
 from segue import catalog
 from segue.cli.main import app
 from segue.config.settings import Settings
@@ -61,7 +64,7 @@ def names(module):
             yield label + signature(thing)
         elif not inspect.isclass(thing) or issubclass(thing, Exception):
             yield label
-        elif module is segue.mmengine:
+        elif module.__name__ == "segue.mmengine":
             yield label + signature(thing)
         else:
             own_constructor = name not in HANDED_OUT and "__init__" in vars(thing)
@@ -96,11 +99,20 @@ def components():
         yield from (f"{kind} {name}{signature(resolve_name(path))}" for name, path in entries.items())
 
 
+def mmengine_adapters():
+    """Their signatures do not depend on MMEngine, so a mock stands in for it and it need not be installed."""
+    for name in ("", ".dataset", ".hooks", ".model", ".optim", ".runner", ".structures"):
+        sys.modules[f"mmengine{name}"] = MagicMock()
+    return import_module("segue.mmengine")
+
+
 def surface():
     events = [f"event {name}" for name in EVENTS]
-    parts = [*names(segue), *names(segue.mmengine)], keys(Settings), commands(), components(), events
+    parts = [*names(segue), *names(mmengine_adapters())], keys(Settings), commands(), components(), events
     return [line for part in parts for line in sorted(part)]
 
 
 if __name__ == "__main__":
-    FILE.write_text("\n".join(surface()) + "\n", encoding="utf-8")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=FILE)
+    parser.parse_args().out.write_text("\n".join(surface()) + "\n", encoding="utf-8")
