@@ -95,7 +95,7 @@ def peak_mb() -> float:
 
 def one(contender: str, clients: str) -> dict[str, float]:
     if contender == "ranking":
-        from segue.metrics.ranking import ranking
+        from segue.jobs.vision.reid.ranking import ranking
 
         size = 3368 + 15_913
         inputs = torch.randn(size, 2048), torch.randint(751, (size,)), torch.randint(6, (size,))

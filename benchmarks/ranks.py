@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import TensorDataset
 
 import segue
-from segue.models.simple import ConvNet
+from segue.parts.models import ConvNet
 
 RANKS, BATCH = 2, 128
 STEPS = {"conv": 40, "wide": 60, "large": 3}

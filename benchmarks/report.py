@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import segue
-from segue.report.page import write_report
+from segue.tools.report.page import write_report
 
 with tempfile.TemporaryDirectory() as out:
     segue.train("digits", ["length=2", "loggers.console=null"], out=out)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
-from segue.datasets.small_images import FashionMNIST
-from segue.models.simple import MLP, ConvNet
+from segue.jobs.vision.datasets.small_images import FashionMNIST
+from segue.parts.models import MLP, ConvNet
 
 DATA = Path(os.environ.get("DATA", "data"))
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

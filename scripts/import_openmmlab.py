@@ -22,12 +22,12 @@ from mmengine.optim import OptimWrapper
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from segue import InputError, Progress
+from segue._utils.durations import Clock
 from segue.config.building import Builder
 from segue.config.loading import load
-from segue.durations import Clock
-from segue.interop.reading import read
-from segue.interop.translation import translate
-from segue.interop.writing import to_yaml
+from segue.interop.mmengine.importer.reading import read
+from segue.interop.mmengine.importer.translation import translate
+from segue.interop.mmengine.importer.writing import to_yaml
 
 TOLERANCE = 1e-6
 GROUP_SCALES = (1.0, 0.1)

@@ -7,8 +7,8 @@ from typing import Any, get_args, get_type_hints
 
 import typer
 
-from segue import catalog
 from segue.cli.main import app
+from segue.config import catalog
 from segue.config.settings import Settings
 from segue.config.spec import Section, render
 

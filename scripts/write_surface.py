@@ -14,21 +14,21 @@ from unittest.mock import MagicMock
 import typer
 
 import segue
-from segue import catalog
+from segue._utils.durations import Duration
 from segue.cli.main import app
+from segue.config import catalog
 from segue.config.settings import Settings
 from segue.config.spec import render
-from segue.durations import Duration
-from segue.engine.hooks import EVENTS
+from segue.protocols import EVENTS
 
 FILE = Path(__file__).parent.parent / "tests" / "surface.txt"
 sections_in = runpy.run_path(str(Path(__file__).with_name("write_reference.py")))["sections_in"]
 
 # Segue makes these itself, and of their members only the listed ones are public.
 HANDED_OUT = {
-    "Context": "progress length device optimizers micro_batches log log_image save pause stop",
+    "Context": "progress length finished device optimizers micro_batches log log_image save pause stop",
     "Predictor": "__call__ stream",
-    "Progress": "",
+    "Progress": "within in_substeps",
     "Result": "metrics",
     "Rows": "rand partners",
     "Server": "move_to",

@@ -140,7 +140,7 @@ def in_process(capsys, *arguments):
 
 
 def python(*arguments, status=0, **options):
-    environment = os.environ | {"PYTHONPATH": str(TESTS)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), str(ROOT / "src")])}
     command = [sys.executable, *map(str, arguments)]
     process = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300, **options)
     assert status is None or process.returncode == status, process.stderr

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 import segue
 from segue.checkpoint import writing
-from segue.checkpoint.manifest import Checkpoint
 from segue.checkpoint.reading import read
+from segue.store.manifest import Checkpoint
 
 NEWEST = Path("run/stages/main/checkpoints/step-4")
 

@@ -26,11 +26,11 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
 import segue
-from segue import catalog
+from segue.config import catalog
 from segue.config.loading import load
+from segue.parts.supervised import Classification
 from segue.run.plan import make_plan
 from segue.run.rehearsal import rehearse_all
-from segue.tasks.supervised import Classification
 
 SEEDS = [6, 66, 74, 155, 309, 628, 698, 718, 725, 1009, 1345, 2397, 2708, 3760]
 HERE = "test_combinations"

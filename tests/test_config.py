@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 import segue
+from segue._utils.durations import Clock
 from segue.config.building import Builder
 from segue.config.loading import load, to_yaml
 from segue.config.schema import json_schema
-from segue.durations import Clock
 
 BASE = """\
 task:

@@ -12,10 +12,10 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import segue
-from segue.datasets.arrays import Arrays
-from segue.datasets.image_folder import ImageFolder
-from segue.datasets.images import read_image
-from segue.datasets.small_images import FashionMNIST
+from segue.jobs.vision.datasets.image_folder import ImageFolder
+from segue.jobs.vision.datasets.small_images import FashionMNIST
+from segue.jobs.vision.images import read_image
+from segue.parts.datasets.arrays import Arrays
 
 needs_images = pytest.mark.skipif(not (REAL_DATA / "image_formats").exists(), reason="needs the sample images")
 

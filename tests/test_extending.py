@@ -14,9 +14,9 @@ import segue
 from segue.config.loading import load
 from segue.data.datasets import weights_of
 from segue.data.samplers import Grouped, RepeatedAugmentation
-from segue.datasets.combined import Mixture, Repeat
-from segue.report.page import write_report
+from segue.parts.datasets.combined import Mixture, Repeat
 from segue.run.identity import essence
+from segue.tools.report.page import write_report
 
 FEDERATED = {"federation": {"partition": {"type": "iid", "clients": 2}, "local_length": 1}, "length": 4}
 

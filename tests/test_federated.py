@@ -22,12 +22,12 @@ from helpers import (
 from toys import METHODS, data, federation, lively
 
 import segue
-from segue import catalog
-from segue.checkpoint.manifest import Checkpoint
 from segue.checkpoint.reading import read
+from segue.config import catalog
 from segue.federated import partitions
 from segue.federated.methods.fedstil import relevance
-from segue.report.page import write_report
+from segue.store.manifest import Checkpoint
+from segue.tools.report.page import write_report
 
 
 def trained(settings):

@@ -10,11 +10,11 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import segue
-from segue.flow import datasets, transforms
-from segue.flow.files import flo_bytes, pfm_bytes, read_flow
-from segue.flow.generated import FlyingShapes
-from segue.flow.network import Pyramid, correlate, warp
-from segue.flow.task import EndPointError, Flow, Outliers
+from segue.jobs.flow import datasets, transforms
+from segue.jobs.flow.files import flo_bytes, pfm_bytes, read_flow
+from segue.jobs.flow.generated import FlyingShapes
+from segue.jobs.flow.network import Pyramid, correlate, warp
+from segue.jobs.flow.task import EndPointError, Flow, Outliers
 
 TINY = {
     "_base_": "flow",

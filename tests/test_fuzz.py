@@ -20,12 +20,12 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import segue
-from segue.checkpoint.manifest import MANIFEST, STATE, Checkpoint, describe_file
+from segue._utils.durations import COUNTED, SECONDS, Clock, parse
 from segue.checkpoint.reading import newest_whole, read
 from segue.checkpoint.writing import Writer
 from segue.config.loading import load, to_yaml
-from segue.durations import COUNTED, SECONDS, Clock, parse
-from segue.flow.files import flo_bytes, pfm_bytes, read_flow
+from segue.jobs.flow.files import flo_bytes, pfm_bytes, read_flow
+from segue.store.manifest import MANIFEST, STATE, Checkpoint, describe_file
 
 fuzz = settings(max_examples=int(os.environ.get("SEGUE_FUZZ_EXAMPLES", 80)), suppress_health_check=list(HealthCheck))
 

@@ -8,9 +8,9 @@ from helpers import assert_close_weights, assert_same_bits, config, lines, merge
 from toys import data, pulled
 
 import segue
-from segue.checkpoint.manifest import Checkpoint
 from segue.checkpoint.reading import read
-from segue.lifelong.icarl import herd
+from segue.lifelong.methods.icarl import herd
+from segue.store.manifest import Checkpoint
 
 
 def state(stage, step):

@@ -16,9 +16,9 @@ import segue
 from segue.cli.main import app
 from segue.config.building import Builder
 from segue.config.loading import load
-from segue.interop.reading import read
-from segue.interop.translation import translate
-from segue.interop.writing import to_yaml
+from segue.interop.mmengine.importer.reading import read
+from segue.interop.mmengine.importer.translation import translate
+from segue.interop.mmengine.importer.writing import to_yaml
 from segue.optim.optimizers import Optimizers
 
 mmengine = pytest.importorskip("mmengine")
@@ -162,7 +162,7 @@ def test_back_ends_become_loggers():
 
 
 def test_data_comes_back_as_it_was_written():
-    from segue.mmengine.building import restored
+    from segue.interop.mmengine.adapters.building import restored
 
     odd = {"texts": ["1e-3", "no", "null", "", "a: b", "${x}", "\n#", "é“"], 3: (1, (2.0, [None])), "_ref_": 1e-9}
     odd["signs"] = {"list": [":a", "?a", "? a"], ":a": 1, "TRue": 2, "“a”": 3}
@@ -280,7 +280,7 @@ SMALL_VIT = ["model.backbone.arch=deit-tiny", "model.head.in_channels=192"]
 def test_parameter_groups_match_mmengines(name, options):
     from mmengine.optim import build_optim_wrapper
 
-    from segue.mmengine.building import restored, scoped
+    from segue.interop.mmengine.adapters.building import restored, scoped
 
     original = read(Path(find_spec("mmpretrain").origin).parent / ".mim/configs" / name, options)
     stage = load(write("run.yaml", to_yaml(translate(original), name)), ["unsettled=null"]).stages[0]

@@ -7,14 +7,14 @@ from helpers import config, lines, problems, refusal, write
 from torch import nn
 
 import segue
-from segue import catalog
+from segue._utils.randomness import reseed
+from segue.config import catalog
 from segue.config.building import Builder
 from segue.config.loading import load
-from segue.lifelong.importance import grown
-from segue.metrics.iou import MeanIoU
-from segue.randomness import reseed
-from segue.tasks.language_model import LanguageModel, perplexity
-from segue.tasks.supervised import Supervised
+from segue.jobs.language.task import LanguageModel, perplexity
+from segue.jobs.vision.segmentation.iou import MeanIoU
+from segue.lifelong.methods.importance import grown
+from segue.parts.supervised import Supervised
 
 IMAGE, CLIP = [3, 64, 64], [3, 4, 16, 16]
 BACKBONES = [

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import segue
-from segue.patterns import select
+from segue._utils.patterns import select
 
 
 class Groups:

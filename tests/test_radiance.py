@@ -10,11 +10,11 @@ from PIL import Image
 from torch.testing import assert_close
 
 import segue
-from segue.radiance import geometry
-from segue.radiance.cameras import read_cameras
-from segue.radiance.datasets import Rays, Views
-from segue.radiance.field import Grid
-from segue.radiance.rendering import composite, distortion
+from segue.jobs.radiance import geometry
+from segue.jobs.radiance.cameras import read_cameras
+from segue.jobs.radiance.datasets import Rays, Views
+from segue.jobs.radiance.field import Grid
+from segue.jobs.radiance.rendering import composite, distortion
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,9 @@ from helpers import config, problems, write
 from parts import Net
 
 import segue
-from segue import catalog, registry
+from segue.config import catalog, registry
 from segue.config.loading import load
-from segue.tasks.supervised import Classification
+from segue.parts.supervised import Classification
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from sklearn.metrics import average_precision_score
 
 import segue
-from segue.datasets.reid import Market1501
-from segue.metrics import ranking as module
-from segue.tasks.reid import hard_triplet
+from segue.jobs.vision.reid import ranking as module
+from segue.jobs.vision.reid.datasets import Market1501
+from segue.jobs.vision.reid.task import hard_triplet
 
 
 def ranked(identities, cameras=None):

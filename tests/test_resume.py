@@ -29,7 +29,7 @@ from helpers import (
 )
 
 import segue
-from segue.run.folder import RunFolder
+from segue.store.folder import RunFolder
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ from helpers import lines, scripted, stop_at
 from torch.optim import lr_scheduler
 
 import segue
+from segue._utils.durations import Clock, Progress
 from segue.config.building import Builder
 from segue.config.loading import load
-from segue.durations import Clock, Progress
 
 
 def build(spec):

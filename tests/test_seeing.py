@@ -13,7 +13,7 @@ import torch
 from helpers import config, lines, merged, refusal, stop_at, write
 
 import segue
-from segue.report.page import write_report
+from segue.tools.report.page import write_report
 
 NASTY = '</text></svg><script>document.title="owned"</script><img src=x onerror=alert(1)> $\\frac{a$ ../..'
 STAGED = config(stages={"a": {}, "b": {}}, hooks={"draw": "test_seeing.Draw"}, log__every=2, checkpoint__every=4)

@@ -8,9 +8,9 @@ from torchvision.transforms import v2
 
 import segue
 from segue.data.transforms import Applied
-from segue.transforms.colour import ColorJitter, Normalize, RandomErasing
-from segue.transforms.geometry import RandomCrop, RandomFlip, RandomResizedCrop
-from segue.transforms.mixing import CutMix, MixUp
+from segue.jobs.vision.transforms.colour import ColorJitter, Normalize, RandomErasing
+from segue.jobs.vision.transforms.geometry import RandomCrop, RandomFlip, RandomResizedCrop
+from segue.jobs.vision.transforms.mixing import CutMix, MixUp
 
 IMAGES = torch.rand(16, 3, 8, 10, generator=torch.Generator().manual_seed(0))
 LABELS = torch.arange(16)

@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import segue
-from segue.use.scoring import score
+from segue.tools.evaluate import score
 
 COLOURS = {"grün": (20, 200, 20), "red": (200, 20, 20), "sky blue": (20, 20, 200)}
 

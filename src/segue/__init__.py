@@ -3,66 +3,75 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from segue._utils import moved as _moved
+
 __version__ = "0.1.0"
 
+_moved.install()
+
 if TYPE_CHECKING:
-    from segue import dist
-    from segue.config.annotations import Interval, Position
+    from segue import dist, toolkit
+    from segue._utils.durations import Interval, Position, Progress
+    from segue.config.registry import lookup, register
     from segue.config.spec import Component
     from segue.data.transforms import Rows
-    from segue.datasets.images import read_image
-    from segue.durations import Progress
     from segue.engine.best import BestScore
     from segue.engine.context import Context
     from segue.engine.step import StandardStep
     from segue.engine.task import Scored, Task
     from segue.errors import ConfigError, InputError, SegueError, Stopped
     from segue.federated.method import Client, FederatedMethod, Reply, Server
+    from segue.jobs.vision.images import read_image
+    from segue.jobs.vision.models.composed import Feature, Layers, make_part
     from segue.lifelong.base import LifelongMethod, TaskData
-    from segue.models.composed import Feature, Layers, make_part
-    from segue.optim.schedules import Schedule
-    from segue.registry import lookup, register
+    from segue.optim.schedule import Schedule
+    from segue.parts.accuracy import Accuracy
+    from segue.parts.supervised import Supervised
     from segue.run.api import Result, train
     from segue.runtime.strategy import Strategy
-    from segue.use.predictor import Predictor, load
+    from segue.tools.predict.predictor import Predictor, load
 
 # Each is imported on first use, so that `segue --help` does not wait for torch.
 _HOMES = {
+    "Accuracy": "parts.accuracy",
     "BestScore": "engine.best",
     "Client": "federated.method",
     "Component": "config.spec",
     "ConfigError": "errors",
     "Context": "engine.context",
-    "Feature": "models.composed",
+    "Feature": "jobs.vision.models.composed",
     "FederatedMethod": "federated.method",
     "InputError": "errors",
-    "Interval": "config.annotations",
-    "Layers": "models.composed",
+    "Interval": "_utils.durations",
+    "Layers": "jobs.vision.models.composed",
     "LifelongMethod": "lifelong.base",
-    "Position": "config.annotations",
-    "Predictor": "use.predictor",
-    "Progress": "durations",
+    "Position": "_utils.durations",
+    "Predictor": "tools.predict.predictor",
+    "Progress": "_utils.durations",
     "Reply": "federated.method",
     "Result": "run.api",
     "Rows": "data.transforms",
-    "Schedule": "optim.schedules",
+    "Schedule": "optim.schedule",
     "Scored": "engine.task",
     "SegueError": "errors",
     "Server": "federated.method",
     "StandardStep": "engine.step",
     "Stopped": "errors",
     "Strategy": "runtime.strategy",
+    "Supervised": "parts.supervised",
     "Task": "engine.task",
     "TaskData": "lifelong.base",
-    "load": "use.predictor",
-    "lookup": "registry",
-    "make_part": "models.composed",
-    "read_image": "datasets.images",
-    "register": "registry",
+    "load": "tools.predict.predictor",
+    "lookup": "config.registry",
+    "make_part": "jobs.vision.models.composed",
+    "read_image": "jobs.vision.images",
+    "register": "config.registry",
     "train": "run.api",
 }
+_MODULES = ("dist", "toolkit")
 
 __all__ = [
+    "Accuracy",
     "BestScore",
     "Client",
     "Component",
@@ -87,6 +96,7 @@ __all__ = [
     "StandardStep",
     "Stopped",
     "Strategy",
+    "Supervised",
     "Task",
     "TaskData",
     "dist",
@@ -95,13 +105,14 @@ __all__ = [
     "make_part",
     "read_image",
     "register",
+    "toolkit",
     "train",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    if name == "dist":
-        return import_module("segue.dist")
+    if name in _MODULES:
+        return import_module(f"segue.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'segue' has no attribute {name!r}")
     return getattr(import_module(f"segue.{_HOMES[name]}"), name)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as torch_dist
 from torch import Tensor
 
-from segue import trees
+from segue._utils import trees
 
 __all__ = ["all_gather", "all_reduce", "barrier", "broadcast", "rank", "rank_zero_first", "size"]
 

@@ -10,10 +10,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from segue._utils.notices import warn
 from segue.checkpoint.encoding import PART, decode
-from segue.checkpoint.manifest import STATE, Checkpoint, Damaged, steps_in
 from segue.errors import InputError
-from segue.notices import warn
+from segue.store.manifest import STATE, Checkpoint, Damaged, steps_in
 
 SHARD = "@rank"
 # NumPy raises SyntaxError for some bad dtypes.

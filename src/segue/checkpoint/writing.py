@@ -15,11 +15,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from segue import dist
+from segue._utils.files import PARTIAL, link, replacing, sync
 from segue.checkpoint.encoding import PART, Encoder
-from segue.checkpoint.manifest import FORMAT, FROZEN, MANIFEST, STATE, Checkpoint, describe_file, steps_in
 from segue.checkpoint.reading import SHARD
 from segue.errors import InputError, SegueError
-from segue.files import PARTIAL, link, replacing, sync
+from segue.store.manifest import FORMAT, FROZEN, MANIFEST, STATE, Checkpoint, describe_file, steps_in
 
 TASK = "task"
 

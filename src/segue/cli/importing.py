@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from segue._utils.notices import say
 from segue.errors import InputError
-from segue.notices import say
 
 commands = typer.Typer()
 
@@ -25,10 +25,10 @@ def import_config(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write an OpenMMLab config as a Segue config. This executes MMCONFIG, as MMEngine does."""
-    from segue.files import write_text
-    from segue.interop.reading import read
-    from segue.interop.translation import translate
-    from segue.interop.writing import to_yaml
+    from segue._utils.files import write_text
+    from segue.interop.mmengine.importer.reading import read
+    from segue.interop.mmengine.importer.translation import translate
+    from segue.interop.mmengine.importer.writing import to_yaml
 
     config, out = config.expanduser(), out and out.expanduser()
     if out and out.exists() and (not force or out.is_dir() or out.resolve() == config.resolve()):

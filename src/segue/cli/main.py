@@ -11,10 +11,10 @@ from typing import Annotated, Any
 import typer
 
 import segue
+from segue._utils.notices import say
 from segue.cli import importing, using
 from segue.cli.arguments import ConfigName, Overrides, Processes, app, is_first_process, launch_ranks, needs_launch
 from segue.errors import SegueError, Stopped
-from segue.notices import say
 from segue.runtime.launch import follow_parent
 from segue.runtime.stops import handling_signals
 
@@ -103,7 +103,7 @@ def verify(
     steps: Annotated[int, typer.Option(min=2, help="Steps per stage; the stop comes halfway.")] = 6,
 ) -> None:
     """Prove on a few steps that this config resumes exactly, or name the part that does not."""
-    from segue.run.verify import verify
+    from segue.tools.verify.compare import verify
 
     print(verify(config, overrides or [], steps))
 
@@ -122,7 +122,7 @@ def list_components(
     what: Annotated[str | None, typer.Argument(metavar="[KIND or NAME]")] = None, imports: Imports = None
 ) -> None:
     """List the components, those of a kind, or the arguments of one."""
-    from segue.cli.listing import listing
+    from segue.tools.listing import listing
 
     _import(imports)
     print(listing(what))
@@ -141,7 +141,7 @@ def schema(imports: Imports = None) -> None:
 def status(run: Annotated[str, typer.Argument(metavar="RUN[:STAGE]")], as_json: AsJson = False) -> None:
     """Show how far a run is, with its stages and checkpoints."""
     from segue.cli import printing
-    from segue.run.status import status_of
+    from segue.store.status import status_of
 
     found = status_of(run)
     print(json.dumps(found, indent=2)) if as_json else printing.status(found)
@@ -157,7 +157,7 @@ def peek(
 ) -> None:
     """Print the sample indices of a step, and draw its augmented images."""
     loaded = _load(config, overrides)
-    from segue.run.peek import peek, save_picture
+    from segue.tools.peek import peek, save_picture
 
     description, picture = peek(loaded, stage, step)
     path = save_picture(picture, out, f"{loaded.name}-step-{step}") if picture else None
@@ -175,7 +175,7 @@ def sweep(
 ) -> None:
     """Train every combination, sharing the stages that they have in common, and rank them."""
     from segue.cli import printing
-    from segue.run.sweep import sweep
+    from segue.tools.sweep import sweep
 
     out = out or Path("runs", f"{Path(config).stem}-sweep")
     summary = sweep(config, grid, out, nproc, metric, mode)

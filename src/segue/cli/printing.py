@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from segue.run.status import headline
+from segue.store.status import headline
 
 if TYPE_CHECKING:
     from segue.run.rehearsal import Outline

@@ -44,7 +44,7 @@ def evaluate(
     if needs_launch(nproc):
         raise launch_ranks(nproc)
     from segue.run.journal import for_json
-    from segue.use.scoring import score
+    from segue.tools.evaluate import score
 
     for line in score(run, overrides or [], split or [], weights, follow):
         if is_first_process():
@@ -65,7 +65,7 @@ def predict(
 ) -> None:
     """Predict on files with the run's own preprocessing, and print JSON Lines."""
     from segue.run.journal import for_json
-    from segue.use.predictor import load
+    from segue.tools.predict.predictor import load
 
     overrides = [each for each in inputs if re.match(r"[\w.]+=", each) and not Path(each).exists()]
     files = [each for each in inputs if each not in overrides]
@@ -91,8 +91,8 @@ def export(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write the model with a dynamic batch size, and check its outputs."""
-    from segue.use.exporting import export
-    from segue.use.opening import Opened
+    from segue.tools.export import export
+    from segue.tools.trained import Opened
 
     if shape and not re.fullmatch(r"[1-9]\d{0,8}( ?[,x] ?[1-9]\d{0,8})*", shape):
         raise InputError(f"--shape is written as in 3,224,224, not {shape!r}")
@@ -106,6 +106,6 @@ def report(
     out: Annotated[Path | None, typer.Option(help="The page; report.html in the run, or here for several.")] = None,
 ) -> None:
     """Write one self-contained HTML page about live or finished runs."""
-    from segue.report.page import write_report
+    from segue.tools.report.page import write_report
 
     print(write_report(runs, out))

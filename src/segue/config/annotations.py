@@ -10,14 +10,11 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
-from segue import durations
-from segue.catalog import KINDS
-from segue.config.spec import Component, Units, qualified_name
+from segue._utils import durations
+from segue._utils.durations import Units
+from segue.config.catalog import KINDS
+from segue.config.spec import Component, qualified_name
 from segue.errors import suggest
-
-Length = Annotated[durations.Duration, Units(durations.COUNTED)]
-Interval = Annotated[durations.Duration, Units((*durations.COUNTED, "%"))]
-Position = Annotated[durations.Duration, Units((*durations.COUNTED, "%"), positive=False)]
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
 _BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}

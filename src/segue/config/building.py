@@ -5,12 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from segue.catalog import KINDS
+from segue._utils.seeds import derive
+from segue.config.catalog import KINDS
 from segue.config.nodes import KeyPath, dotted
 from segue.config.signatures import call, signature_of
-from segue.config.spec import Given, Spec
+from segue.config.spec import AsIs, Spec
 from segue.errors import ConfigError, describe
-from segue.seeds import derive
 
 
 class Builder:
@@ -29,7 +29,7 @@ class Builder:
             if value.kind and KINDS[value.kind].deferred:
                 return lambda **known: self._construct(value, known)
             return self._construct(value, injected)
-        if isinstance(value, Given):
+        if isinstance(value, AsIs):
             if value.live and self.copy_live and self.copy_live(value.value):
                 return copy.deepcopy(value.value, self._copies)
             return (

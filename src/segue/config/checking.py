@@ -9,13 +9,13 @@ from inspect import Parameter
 from pathlib import Path, PurePath
 from typing import Annotated, Any, get_args
 
-from segue import registry
-from segue.catalog import KINDS
 from segue.config import annotations as hints
+from segue.config import registry
+from segue.config.catalog import KINDS
 from segue.config.nodes import Broken, KeyPath, Node, Opaque, Problems, from_python
 from segue.config.reading import scalar
 from segue.config.signatures import Signature, signature_of
-from segue.config.spec import Component, Given, Section, Spec, qualified_name, walk
+from segue.config.spec import AsIs, Component, Section, Spec, qualified_name, walk
 from segue.errors import describe, nearest, suggest
 
 INFERRED = ("num_classes", "input_shape", "in_channels")
@@ -122,7 +122,7 @@ class Checker:
     def tensor(self, node: Node, path: KeyPath) -> Any:
         torch = registry.import_object("torch")
         try:
-            return Given(torch.tensor(node.plain(), dtype=torch.get_default_dtype()), node.plain())
+            return AsIs(torch.tensor(node.plain(), dtype=torch.get_default_dtype()), node.plain())
         except (TypeError, ValueError, OverflowError) as error:
             return self.problems.add(node.origin, path, f"expected numbers for a tensor: {error}")
 
@@ -141,7 +141,7 @@ class Checker:
                 for index, item in enumerate(node.value)
             ]
             if cls in (set, frozenset) and all(isinstance(item, _PLAIN) for item in items):
-                return Given(cls(items), items)
+                return AsIs(cls(items), items)
             return tuple(items) if cls is tuple else items
 
         return self.first_that_fits(lists, attempt)
@@ -155,7 +155,7 @@ class Checker:
                 found = content if key == "_raw_" else self.imported(node, path, registry.import_object, str(content))
                 if isinstance(found, _PLAIN) and key == "_raw_":
                     return found
-                return Broken if found is Broken else Given(found, {key: content})
+                return Broken if found is Broken else AsIs(found, {key: content})
         records = [hints.class_of(option) for option in options if hints.is_record(option)]
         if records and issubclass(records[0], Section):
             return self.section(node, records[0], path)
@@ -218,7 +218,7 @@ class Checker:
             return self.mismatch(node, options, path)
         if kinds == ["optimizer"] and not callable(value):
             return self.problems.add(node.origin, path, "Segue builds the optimizer; pass its class or a partial of it")
-        return Given(value, f"<live {qualified_name(value)}>", live=True)
+        return AsIs(value, f"<live {qualified_name(value)}>", live=True)
 
     def section(self, node: Node, cls: Any, path: KeyPath) -> Any:
         parameters = dict(signature_of(cls).parameters)

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from segue import registry
+from segue.config import registry
 from segue.config.nodes import Node, Problems
 from segue.errors import describe, suggest
 

@@ -7,7 +7,7 @@ from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
-from segue import registry
+from segue.config import registry
 from segue.config.merging import DELETE, Merger
 from segue.config.nodes import MAX_DEPTH, MAX_VALUES, Layer, Node, Origin, Problems, from_python
 from segue.config.reading import pasted, read_file, read_text, unquoted

@@ -12,9 +12,10 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.representer import SafeRepresenter
 
-from segue.catalog import RECIPES
+from segue._utils.durations import parse
 from segue.config import importing, layers
 from segue.config.building import Builder
+from segue.config.catalog import RECIPES
 from segue.config.checking import Checker
 from segue.config.clients import with_whole_clients
 from segue.config.merging import Merger
@@ -22,8 +23,7 @@ from segue.config.nodes import KeyPath, Node, Problems
 from segue.config.reading import needs_quotes
 from segue.config.restrictions import violation
 from segue.config.settings import Settings
-from segue.config.spec import Given, Spec, render, walk
-from segue.durations import parse
+from segue.config.spec import AsIs, Spec, render, walk
 from segue.errors import ConfigError, InputError
 
 
@@ -142,7 +142,7 @@ def to_yaml(content: Any) -> str:
 
 
 def _is_live(value: Any) -> bool:
-    return (isinstance(value, Given) and value.live) or (isinstance(value, Spec) and "<" in (value.name or ""))
+    return (isinstance(value, AsIs) and value.live) or (isinstance(value, Spec) and "<" in (value.name or ""))
 
 
 def _check_restrictions(stage: Stage, problems: Problems) -> None:
@@ -154,7 +154,7 @@ def _check_restrictions(stage: Stage, problems: Problems) -> None:
 def _supply_from_schedule(stage: Stage) -> None:
     """A schedule may bring its own rate and length. The nearer setting wins, and at a tie the explicit one."""
     settings, tree = stage.settings, stage.tree
-    if not isinstance(settings.schedule, Spec) or not getattr(settings.schedule.factory, "supplies_length", False):
+    if not settings.schedule_supplies_length:
         return
     schedule = Builder(settings.seed, lambda seed: None).build(settings.schedule)
 

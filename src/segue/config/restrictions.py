@@ -6,10 +6,10 @@ from collections.abc import Callable
 from inspect import Parameter
 from typing import Any
 
+from segue._utils.durations import Duration, parse
 from segue.config.reading import scalar
 from segue.config.signatures import signature_of
-from segue.config.spec import Given, Section, Spec, children, render
-from segue.durations import Duration, parse
+from segue.config.spec import AsIs, Section, Spec, children, render
 from segue.errors import suggest
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
@@ -64,7 +64,7 @@ def _operand(text: str, settings: Section) -> Any:
         known = {str(name): child for name, child in (_defaults(value) | children(value)).items()}
         if key not in known:
             raise LookupError(f"there is no {key!r} in {text!r}.{suggest(key, known)} Text goes in quotes.")
-        value = known[key].value if isinstance(known[key], Given) else known[key]
+        value = known[key].value if isinstance(known[key], AsIs) else known[key]
     return value
 
 

@@ -3,12 +3,13 @@
 import dataclasses
 from typing import Any, Literal, get_args
 
-from segue import registry
-from segue.catalog import KINDS
+from segue._utils.durations import Units
 from segue.config import annotations as hints
+from segue.config import registry
+from segue.config.catalog import KINDS
 from segue.config.settings import Settings
 from segue.config.signatures import signature_of
-from segue.config.spec import Section, Units
+from segue.config.spec import Section
 
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 _ANYWHERE = [

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from segue.config.annotations import Interval, Length, Position
-from segue.config.nodes import dotted
-from segue.config.spec import Component, Section, Units, walk
-from segue.durations import COUNTED, SECONDS, Duration, parse
+from segue import protocols
+from segue._utils.durations import COUNTED, SECONDS, Duration, Interval, Length, Position, Units, parse
+from segue.config.catalog import PLUGINS
+from segue.config.nodes import KeyPath, dotted
+from segue.config.spec import Component, Section, Spec, walk
 from segue.errors import suggest
 
 Time = Annotated[Duration, Units(tuple(SECONDS))]
@@ -20,10 +21,22 @@ Schedule = Annotated[Any, Component("schedule")]
 Optimizer = Annotated[Any, Component("optimizer")]
 Transform = Annotated[Any, Component("transform")]
 
+TRAIN: KeyPath = ("data", "train")
 
-def key(about: str, default: Any = MISSING, *, incidental: bool = False, implied: str | None = None) -> Any:
-    """A setting. An incidental one is no part of a stage's identity. `implied` is the component that None means."""
-    metadata = {"about": about, "incidental": incidental, "implied": implied}
+
+def key(
+    about: str, default: Any = MISSING, *, incidental: bool = False, implied: str | None = None, ordered: bool = False
+) -> Any:
+    """Declare a setting.
+
+    Args:
+        about: Its description in the manual's reference.
+        default: A value, or a class to call for one.
+        incidental: It is no part of a stage's identity.
+        implied: The component that None stands for.
+        ordered: Its entries act in the order in which they are written, so that order is part of the identity.
+    """
+    metadata = {"about": about, "incidental": incidental, "implied": implied, "ordered": ordered}
     if isinstance(default, type):
         return field(default_factory=default, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -240,7 +253,9 @@ class Client(ClientTask):
 class Federation(Section):
     method: Annotated[Any, Component("federated_method")] | None = key("`fedavg` by default", None, implied="fedavg")
     partition: Annotated[Any, Component("partition")] | None = key("Shares `data.train` out among clients", None)
-    clients: dict[str, Client] = key("Named clients with their own settings, in place of a partition", dict)
+    clients: dict[str, Client] = key(
+        "Named clients with their own settings, in place of a partition", dict, ordered=True
+    )
     clients_per_round: PositiveInt | None = key("Picked at random; all by default", None)
     local_length: Length = key("How long a client trains in a round, in steps or epochs", parse("1 epoch"))
     rounds_per_task: PositiveInt | None = key("A client moves on after this many rounds of its own", None)
@@ -275,11 +290,13 @@ class Settings(Section):
         "What one step does; `standard` by default", None, implied="standard"
     )
     optimizer: Optimizer | None = key("Takes the parameters that none of `optimizers` does", None)
-    optimizers: dict[str, NamedOptimizer] = key("Further optimizers by name", dict)
-    phases: dict[str, Phase] = key("The parts of a step in order, each with its own loss", dict)
+    optimizers: dict[str, NamedOptimizer] = key("Further optimizers by name", dict, ordered=True)
+    phases: dict[str, Phase] = key("The parts of a step in order, each with its own loss", dict, ordered=True)
     schedule: Schedule | None = key("Multiplies the rate; constant by default", None, implied="constant")
     schedules: Schedules = key("Schedules for the optimizer's other settings", Schedules)
-    param_groups: dict[str, GroupRule] = key("Rules by name; for each setting the last one that matches wins", dict)
+    param_groups: dict[str, GroupRule] = key(
+        "Rules by name; for each setting the last one that matches wins", dict, ordered=True
+    )
     layer_decay: LayerDecay | None = key("Lower rates for earlier layers", None)
     gradient_transforms: list[Annotated[Any, Component("gradient_transform")]] = key("Such as `clip_norm`", list)
     average: Average | None = key("Keep an average of the weights", None)
@@ -289,11 +306,13 @@ class Settings(Section):
         "In place of the stage before: an earlier one (`NAME`, `NAME:best`), a run, or `scratch`", None
     )
     keep_optimizer: bool = key("Carry the optimizers' state into this stage", False)
-    init: dict[str, Init] = key("Initializers by name, applied in order after any weights are carried in", dict)
+    init: dict[str, Init] = key(
+        "Initializers by name, applied in order after any weights are carried in", dict, ordered=True
+    )
     pretrained: Pretrained | list[Pretrained] | None = key("Weights to load, after `init`", None)
     federation: Federation | None = key("Makes each step a round of a simulated federation", None)
     lifelong: Annotated[Any, Component("lifelong")] | None = key("A method against forgetting", None)
-    hooks: dict[str, Annotated[Any, Component("hook")]] = key("Hooks by name, called in order", dict)
+    hooks: dict[str, Annotated[Any, Component("hook")]] = key("Hooks by name, called in order", dict, ordered=True)
     evaluate: Evaluate = key("When to evaluate", Evaluate, incidental=True)
     checkpoint: Checkpoint = key("When to save", Checkpoint, incidental=True)
     log: Log = key("When to log", Log, incidental=True)
@@ -309,10 +328,55 @@ class Settings(Section):
         "Open questions by name; nothing trains until each is removed", dict, incidental=True
     )
 
+    @property
+    def plugin_key(self) -> str | None:
+        """The key whose plug-in changes how this stage trains, if one is set."""
+        return next((name for name in PLUGINS if getattr(self, name)), None)
+
+    @property
+    def plugin_section(self) -> Section | None:
+        """That plug-in's settings, unless its key holds just a component."""
+        value = getattr(self, self.plugin_key) if self.plugin_key else None
+        return value if isinstance(value, Section) else None
+
+    @property
+    def pretrained_sources(self) -> list[Pretrained]:
+        if isinstance(self.pretrained, list):
+            return self.pretrained
+        return [self.pretrained] if self.pretrained else []
+
+    @property
+    def schedule_supplies_length(self) -> bool:
+        if not isinstance(self.schedule, Spec):
+            return False
+        return protocols.ask(protocols.Factory, self.schedule.factory).supplies_length
+
+    def all_splits(self) -> dict[KeyPath, Split]:
+        """Every split and further stream by its key path, those of named clients included."""
+        splits: dict[KeyPath, Split] = {TRAIN: self.data.train}
+        for name, stream in self.data.train.streams.items():
+            splits[*TRAIN, "streams", name] = stream
+        for name, split in self.data.splits.items():
+            splits["data", name] = split
+        for path, task in self.client_tasks().items():
+            splits[*path, *TRAIN] = task.data.train
+            for name, split in task.data.splits.items():
+                splits[*path, "data", name] = split
+        return splits
+
+    def client_tasks(self) -> dict[KeyPath, ClientTask]:
+        """The tasks of all named clients, each by its path `federation.clients.<name>.tasks.<number>`."""
+        clients = self.federation.clients if self.federation else {}
+        return {
+            ("federation", "clients", name, "tasks", number): task
+            for name, client in clients.items()
+            for number, task in enumerate(client.tasks)
+        }
+
     def conflicts(self) -> Iterator[tuple[str, str]]:
         for name, question in self.unsettled.items():
             yield f"unsettled.{name}", f"{question.rstrip('.')}. Settle this, then remove the entry"
-        if self.length is None and not getattr(getattr(self.schedule, "factory", None), "supplies_length", False):
+        if self.length is None and not self.schedule_supplies_length:
             yield "length", "missing; say how long to train, as in `length: 4 epochs`"
         if self.optimizer is None and not self.optimizers:
             yield "optimizer", "missing; name one, as in `optimizer: {type: adamw, lr: 1e-3}`"

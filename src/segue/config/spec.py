@@ -6,8 +6,9 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any, ClassVar
 
+from segue._utils.durations import Duration
+from segue._utils.moved import released_module_name
 from segue.config.nodes import KeyPath, Origin
-from segue.durations import Duration
 
 
 @dataclass(frozen=True)
@@ -15,14 +16,6 @@ class Component:
     """`Annotated[X, Component("loss")]` marks an argument as a component of that kind, so a bare name is built."""
 
     kind: str
-
-
-@dataclass(frozen=True)
-class Units:
-    """Marks a duration, with the units that it may have."""
-
-    allowed: tuple[str, ...]
-    positive: bool = True
 
 
 @dataclass
@@ -51,7 +44,7 @@ class Spec:
 
 
 @dataclass
-class Given:
+class AsIs:
     """A value that is passed on as it is: `_raw_` data, a `_ref_`, a converted number, or a live object."""
 
     value: Any
@@ -93,7 +86,7 @@ def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
 
 def render(value: Any) -> Any:
     """A checked value as plain data that, read as a config, means the same."""
-    if isinstance(value, Given):
+    if isinstance(value, AsIs):
         return value.written
     if isinstance(value, list | tuple):
         return [render(item) for item in value]
@@ -110,5 +103,6 @@ def render(value: Any) -> Any:
 
 
 def qualified_name(thing: Any) -> str:
+    """The import path of a class or function, or of an object's class. A built-in keeps the path of its release."""
     named = thing if hasattr(thing, "__qualname__") else type(thing)
-    return f"{named.__module__}.{named.__qualname__}"
+    return f"{released_module_name(named.__module__)}.{named.__qualname__}"

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from segue import trees
+from segue._utils import trees
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from segue import trees
+from segue._utils import trees
 from segue.errors import InputError
 
 

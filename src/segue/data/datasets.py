@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
+from segue._utils.seeds import nth
 from segue.config.settings import Range
 from segue.errors import InputError
-from segue.seeds import nth
 
 Gather = Callable[[np.ndarray], Any]
 

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from segue._utils.randomness import reseed
+from segue._utils.seeds import derive, nth
 from segue.data import datasets
 from segue.data.batches import Batch, Cut
 from segue.data.collation import stack
 from segue.data.pipeline import Pipeline
 from segue.data.workers import Workers
 from segue.errors import InputError, SegueError
-from segue.randomness import reseed
-from segue.seeds import derive, nth
 
 
 @dataclass(slots=True)

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from segue import dist
+from segue._utils.notices import say
+from segue._utils.seeds import derive, nth
 from segue.data.batches import Batch, Cut, MicroBatch
 from segue.data.datasets import length_of
 from segue.data.pipeline import Pipeline
 from segue.data.shards import Block, Mark, Shards, asks_for, has_exact_state
 from segue.data.workers import Workers
 from segue.errors import InputError
-from segue.notices import say
-from segue.seeds import derive, nth
 
 _Item = tuple[Any, int, int]
 """A sample, its shard and its position there."""

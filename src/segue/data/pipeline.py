@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from segue import trees
+from segue._utils import trees
+from segue._utils.randomness import reseed
+from segue._utils.seeds import derive, nth
 from segue.data.batches import Batch, MicroBatch
 from segue.data.transforms import Applied, Rows
 from segue.errors import InputError, SegueError, describe
-from segue.randomness import reseed
-from segue.seeds import derive, nth
 
 # What decoders raise for a bad file. Any other exception is a bug, and is never skipped.
 UNREADABLE = (OSError, ValueError, EOFError, SyntaxError, InputError)

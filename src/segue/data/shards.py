@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import worker as worker_state
 
-from segue import trees
+from segue._utils import trees
+from segue._utils.randomness import reseed
+from segue._utils.seeds import derive, nth
 from segue.data.pipeline import Pipeline, one_thread
 from segue.errors import SegueError
-from segue.randomness import reseed
-from segue.seeds import derive, nth
 
 
 @dataclass

@@ -10,13 +10,12 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from segue import trees
+from segue._utils import trees
+from segue.data.fields import input_key, input_of
 from segue.errors import SegueError, describe
 
 _WHOLE = ("sample", "batch")
 _IMAGE = ("image", "images", "img", "pic", "tensor")
-TARGET_KEYS = ("label", "labels", "target", "targets", "y")
-_INPUT_KEYS = ("input_ids", "image", "images", "img", "pixel_values", "input", "inputs", "x")
 
 
 @dataclass
@@ -40,30 +39,6 @@ class Rows:
         wanted = self.total - 1 - self.index
         found = torch.searchsorted(self.index, wanted).clamp(max=len(self.index) - 1)
         return torch.where(self.index[found] == wanted, found, torch.arange(len(found))).to(self.device)
-
-
-def input_key(items: dict[Any, Any]) -> Any:
-    """The key of the model's input among a sample's fields."""
-    return next((key for key in _INPUT_KEYS if key in items), next(iter(items)))
-
-
-def input_of(batch: Any) -> Any:
-    return fields[input_key(fields)] if (fields := trees.branches(batch)) else batch
-
-
-def target_of(batch: Any) -> Any:
-    """The field with a target's usual name, or else the first after the input."""
-    fields = trees.branches(batch) or {0: None}
-    del fields[input_key(fields)]
-    return next((fields[key] for key in TARGET_KEYS if key in fields), next(iter(fields.values()), None))
-
-
-def describe_input(batch: Any) -> dict[str, Any] | None:
-    """The shape of one sample's input and its type, so that an export needs no data."""
-    inputs = input_of(batch)
-    if not isinstance(inputs, Tensor):
-        return None
-    return {"shape": list(inputs.shape[1:]), "dtype": str(inputs.dtype).removeprefix("torch.")}
 
 
 class Applied:

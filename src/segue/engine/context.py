@@ -10,18 +10,18 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from segue import pictures
+from segue._utils import pictures
+from segue._utils.durations import Clock, Progress
+from segue._utils.notices import warn
+from segue._utils.randomness import reseed
+from segue._utils.seeds import derive
 from segue.data.batches import Batch
-from segue.durations import Clock, Progress
 from segue.engine.meter import Meter
 from segue.engine.task import Task
 from segue.engine.timer import Timer
 from segue.errors import InputError, suggest
-from segue.notices import warn
 from segue.optim.optimizers import Optimizers
-from segue.randomness import reseed
 from segue.runtime.runtime import Runtime
-from segue.seeds import derive
 
 
 @dataclass(frozen=True)

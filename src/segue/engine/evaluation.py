@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from segue import dist, trees
+from segue import dist
+from segue._utils import trees
+from segue._utils.randomness import reseed
+from segue._utils.seeds import derive
 from segue.data.batches import MicroBatch
+from segue.data.fields import describe_input
 from segue.data.streams import Stream
-from segue.data.transforms import describe_input
 from segue.engine import losses
 from segue.engine.context import Context
 from segue.engine.task import Scored, overrides
 from segue.errors import InputError
-from segue.randomness import reseed
-from segue.seeds import derive
 
 
 class WholeSplit:

@@ -6,7 +6,7 @@ from segue import dist
 from segue.data.batches import Batch
 from segue.engine.context import Context
 from segue.engine.hooks import Hooks
-from segue.optim.averaging import WeightAverage
+from segue.optim.weight_average import WeightAverage
 
 
 def steps(

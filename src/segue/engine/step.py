@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from segue import dist
+from segue._utils.notices import warn
 from segue.data.batches import MicroBatch
 from segue.engine import losses
 from segue.engine.context import Context
 from segue.errors import InputError
-from segue.notices import warn
 from segue.optim.fused import step_directly
 from segue.optim.optimizers import Phase
 from segue.runtime.runtime import outputs_of

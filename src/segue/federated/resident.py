@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from segue import patterns
+from segue._utils import patterns
 from segue.optim.freezing import frozen_keys
 
 Weights = dict[str, Tensor]

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from segue import dist, trees
+from segue import dist
+from segue._utils import trees
+from segue._utils.durations import Clock, Duration, Progress
+from segue._utils.files import PARTIAL
+from segue._utils.notices import warn
 from segue.config.settings import Federation
 from segue.data.indexed import IndexedStream
-from segue.durations import Clock, Duration, Progress
 from segue.engine.context import Context
 from segue.engine.evaluation import evaluating
 from segue.engine.hooks import Hooks
@@ -20,10 +23,8 @@ from segue.errors import SegueError
 from segue.federated.method import Client, FederatedMethod, Message, Reply, Server
 from segue.federated.resident import Resident, is_finite
 from segue.federated.store import ClientStore, bytes_in
-from segue.files import PARTIAL
 from segue.lifelong.base import LifelongMethod, TaskData
 from segue.lifelong.driving import end_task, with_replay
-from segue.notices import warn
 from segue.optim.optimizers import Optimizers
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from segue import trees
+from segue._utils import trees
+from segue._utils.files import link
 from segue.checkpoint.encoding import OnDisk
 from segue.checkpoint.parts import read_part, write_part
-from segue.files import link
 
 
 def bytes_in(tree: Any) -> int:

@@ -1,1 +1,1 @@
-"""Translating an OpenMMLab config into a Segue config."""
+"""Bridges to other frameworks. Nothing below this package knows of them."""

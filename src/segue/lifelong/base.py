@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from segue import trees
+from segue._utils import trees
 from segue.data.batches import Cut
+from segue.data.fields import describe_input
 from segue.data.indexed import IndexedStream
-from segue.data.transforms import Rows, describe_input
+from segue.data.transforms import Rows
 from segue.engine.context import Context
 
 

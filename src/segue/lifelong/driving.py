@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from segue import dist, trees
+from segue import dist
+from segue._utils import trees
+from segue._utils.randomness import reseed
+from segue._utils.seeds import derive
 from segue.data.batches import Batch, MicroBatch
 from segue.data.indexed import IndexedStream
 from segue.data.pipeline import Pipeline
 from segue.engine.context import Context
 from segue.engine.evaluation import evaluating
 from segue.lifelong.base import LifelongMethod, TaskData
-from segue.randomness import reseed
-from segue.seeds import derive
 
 
 def end_task(method: LifelongMethod, ctx: Context, stream: IndexedStream) -> None:

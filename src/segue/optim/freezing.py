@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from segue.patterns import covers, select
+from segue._utils.patterns import covers, select
 
 
 def train_only(task: nn.Module, patterns: list[str]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from segue import patterns
+from segue._utils import patterns
 from segue.config.loading import Stage
 
 

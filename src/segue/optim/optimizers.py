@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from segue import patterns
+from segue._utils import patterns
+from segue._utils.durations import Progress
 from segue.config.building import Builder
 from segue.config.loading import Stage
 from segue.config.signatures import signature_of
 from segue.config.spec import Spec, qualified_name
-from segue.durations import Progress
 from segue.errors import InputError, suggest
 from segue.optim.groups import Group, grouped, settings_by_parameter
 

@@ -8,13 +8,13 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import nn
 
+from segue._utils.notices import say
 from segue.config.layers import Source
 from segue.config.loading import Config, load
-from segue.config.spec import Given, Spec
+from segue.config.spec import AsIs, Spec
 from segue.engine.task import model_of
-from segue.notices import say
-from segue.run.folder import MODEL, RunFolder
 from segue.run.runner import Options, run
+from segue.store.folder import MODEL, RunFolder
 
 
 class Result(dict[str, Any]):
@@ -63,7 +63,7 @@ def train(
 def _fill_live_model(config: Config, folder: RunFolder, stage: str) -> None:
     task = next(each for each in config.stages if each.name == stage).settings.task
     live = task.arguments.get("model") if isinstance(task, Spec) else task
-    if isinstance(live, Given) and isinstance(live.value, nn.Module):
+    if isinstance(live, AsIs) and isinstance(live.value, nn.Module):
         model = model_of(live.value) if live is task else live.value
         weights = load_file(folder.stage(stage) / MODEL)
         # A task may wrap the model that it is given, and a sharded one is no plain module any more.

@@ -11,17 +11,18 @@ import torch
 from torch import nn
 
 from segue import dist
-from segue.checkpoint.manifest import Checkpoint, steps_in
+from segue._utils.durations import Clock
+from segue._utils.notices import say, warn
+from segue._utils.randomness import reseed
 from segue.checkpoint.reading import read
 from segue.config.building import Builder
 from segue.config.loading import Stage
 from segue.config.nodes import KeyPath, dotted
 from segue.config.settings import EvalSplit
-from segue.config.spec import Given, Spec, walk
+from segue.config.spec import AsIs, Spec, walk
 from segue.data.batches import Batch
 from segue.data.iterable import IterableStream
 from segue.data.streams import Stream, side_by_side
-from segue.durations import Clock
 from segue.engine.best import BestScore
 from segue.engine.context import Context
 from segue.engine.hooks import Hooks, check_hook
@@ -32,16 +33,15 @@ from segue.engine.timer import Timer
 from segue.errors import InputError, SegueError, describe
 from segue.lifelong.base import LifelongMethod
 from segue.lifelong.driving import AcrossStages, try_out, with_replay
-from segue.loggers.console import Console
-from segue.notices import say, warn
 from segue.optim import freezing
-from segue.optim.averaging import WeightAverage
 from segue.optim.optimizers import Optimizers
-from segue.randomness import reseed
+from segue.optim.weight_average import WeightAverage
 from segue.run import tasks
+from segue.run.console import Console
 from segue.run.streams import clock_of, make_evaluator, training_streams
 from segue.run.survey import Survey
 from segue.runtime.runtime import Runtime
+from segue.store.manifest import Checkpoint, steps_in
 
 
 @dataclass
@@ -212,9 +212,9 @@ class Training:
     def _is_schedule(self, path: KeyPath, value: Any) -> bool:
         if isinstance(value, Spec):
             return value.kind == "schedule" and value.path in self.builder.built
-        return isinstance(value, Given) and value.live and bool({"schedule", "schedules", "loss_weights"} & set(path))
+        return isinstance(value, AsIs) and value.live and bool({"schedule", "schedules", "loss_weights"} & set(path))
 
-    def _built(self, value: Spec | Given) -> Any:
+    def _built(self, value: Spec | AsIs) -> Any:
         return self.builder.built[value.path] if isinstance(value, Spec) else value.value
 
     def _listeners(self) -> dict[Any, Any]:

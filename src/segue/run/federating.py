@@ -11,13 +11,16 @@ from torch import nn
 from torch.utils.data import Subset
 
 from segue import dist
+from segue._utils.durations import Clock
+from segue._utils.notices import warn
+from segue._utils.randomness import reseed
+from segue._utils.seeds import derive
 from segue.config.loading import Stage
 from segue.config.nodes import KeyPath, dotted
 from segue.config.settings import EvalSplit, TrainSplit
 from segue.data.batches import Batch, Cut
 from segue.data.datasets import is_iterable
 from segue.data.streams import make_stream
-from segue.durations import Clock
 from segue.engine.step import StandardStep
 from segue.engine.task import Task
 from segue.errors import InputError
@@ -25,14 +28,11 @@ from segue.federated.method import FederatedMethod, Server
 from segue.federated.resident import ADDED, Resident, keys_matching
 from segue.federated.rounds import Assignment, Round
 from segue.federated.scores import ClientScores, Tests
-from segue.notices import warn
 from segue.optim.optimizers import Optimizers
-from segue.randomness import reseed
 from segue.run.assembly import Start, Training
 from segue.run.streams import make_evaluator
 from segue.run.survey import TRAIN, Survey, client_tasks, stream_seed
 from segue.runtime.runtime import Runtime
-from segue.seeds import derive
 
 Shares = dict[str, dict[str, np.ndarray]]
 

@@ -10,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
-from segue import catalog, registry
+from segue._utils.durations import Duration
+from segue.config import catalog, registry
 from segue.config.nodes import KeyPath, dotted
 from segue.config.settings import Settings
 from segue.config.signatures import signature_of
-from segue.config.spec import Given, Section, Spec, qualified_name, render, walk
-from segue.durations import Duration
+from segue.config.spec import AsIs, Section, Spec, qualified_name, render, walk
 from segue.errors import is_users
 
 VERSION = 1
@@ -108,7 +108,7 @@ def _plain(value: Any, path: KeyPath) -> Any:
         return found
     if isinstance(value, Spec):
         return _plain_spec(value, path)
-    if isinstance(value, Given) and isinstance(value.written, dict) and "dataset" in path:
+    if isinstance(value, AsIs) and isinstance(value.written, dict) and "dataset" in path:
         return _plain(value.written, path)
     if isinstance(value, dict):
         return {str(key): _plain(child, (*path, key)) for key, child in value.items()}
@@ -158,7 +158,7 @@ def _without_location(value: str | PurePath, argument: str) -> Any:
 
 
 def _subject(value: Any) -> Any:
-    return value.factory if isinstance(value, Spec) else value.value if isinstance(value, Given) else None
+    return value.factory if isinstance(value, Spec) else value.value if isinstance(value, AsIs) else None
 
 
 def _watches_only(value: Any) -> bool:

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from segue import dist, trees
+from segue import dist
+from segue._utils import trees
+from segue._utils.files import replacing, sync
+from segue._utils.notices import warn
 from segue.engine.context import Context
 from segue.errors import SegueError, describe
-from segue.files import replacing, sync
-from segue.notices import warn
-from segue.run.folder import IMAGES, METRICS, TIMINGS
+from segue.store.folder import IMAGES, METRICS, TIMINGS
 
 
 def for_json(value: Any) -> Any:

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from segue.checkpoint.manifest import Checkpoint
+from segue._utils.notices import warn
 from segue.config.loading import Config, Stage
 from segue.config.spec import render
 from segue.errors import ConfigError, InputError, suggest
-from segue.notices import warn
 from segue.run import identity, pretrained
-from segue.run.folder import RunFolder, find_checkpoint, split_address
 from segue.run.survey import Survey, build_datasets, infer_arguments
+from segue.store.folder import RunFolder, find_checkpoint, split_address
+from segue.store.manifest import Checkpoint
 
 
 @dataclass

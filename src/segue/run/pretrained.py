@@ -11,19 +11,19 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from segue import patterns
-from segue.checkpoint.manifest import Checkpoint, describe_file
+from segue._utils import patterns
+from segue._utils.files import read_json
+from segue._utils.notices import say
+from segue._utils.randomness import reseed
 from segue.checkpoint.reading import read
 from segue.config.building import Builder
 from segue.config.settings import Pretrained, Settings
-from segue.config.spec import Given, Spec
+from segue.config.spec import AsIs, Spec
 from segue.errors import InputError, suggest
-from segue.files import read_json
-from segue.notices import say
-from segue.randomness import reseed
-from segue.run.folder import RECORD, find_checkpoint, split_address
+from segue.store.folder import RECORD, find_checkpoint, split_address
+from segue.store.manifest import Checkpoint, describe_file
 
-Source = str | Path | Spec | Given
+Source = str | Path | Spec | AsIs
 
 
 def pretrained_of(settings: Settings) -> list[Pretrained]:
@@ -33,7 +33,7 @@ def pretrained_of(settings: Settings) -> list[Pretrained]:
 
 def describe_source(source: Source) -> str:
     """What a source of weights is, wherever it lies."""
-    if isinstance(source, Spec | Given):
+    if isinstance(source, Spec | AsIs):
         copies = {key: value.to("cpu", copy=True).contiguous() for key, value in read_weights(source).items()}
         return hashlib.sha256(save(copies)).hexdigest()[:20]
     found = locate(source)
@@ -44,7 +44,7 @@ def describe_source(source: Source) -> str:
 
 def read_weights(source: Source) -> dict[str, Tensor]:
     """From a function, a file or, for a run, its model as evaluation saw it."""
-    if isinstance(source, Spec | Given):
+    if isinstance(source, Spec | AsIs):
         content = Builder(0, reseed).build(source)
     elif isinstance(found := locate(source), Checkpoint):
         averaged = read_json(found.stage / RECORD)["weights"] == "average"

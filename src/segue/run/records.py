@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from segue import dist
-from segue.checkpoint.manifest import Checkpoint
+from segue._utils.files import write_json, write_text
+from segue._utils.notices import say, warn
 from segue.config.loading import Config, to_yaml
 from segue.errors import SegueError, Stopped
-from segue.files import write_json, write_text
-from segue.notices import say, warn
 from segue.run import identity, provenance
 from segue.run.assembly import Start, Training
-from segue.run.folder import CONFIG, FORMAT, RECORD, RESULT, RUN, RunFolder
 from segue.run.plan import Planned
-from segue.run.status import forgetting
 from segue.runtime.device import pick_device
 from segue.runtime.processes import default_threads
+from segue.store.folder import CONFIG, FORMAT, RECORD, RESULT, RUN, RunFolder
+from segue.store.manifest import Checkpoint
+from segue.store.status import forgetting
 
 
 class Records:

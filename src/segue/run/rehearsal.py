@@ -5,16 +5,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from segue._utils.durations import Progress
+from segue._utils.notices import warn
 from segue.config.nodes import dotted
 from segue.config.spec import Spec, walk
 from segue.data.batches import Cut
 from segue.data.datasets import length_of
 from segue.data.indexed import IndexedStream
-from segue.durations import Progress
 from segue.engine.hooks import Hooks
 from segue.engine.loop import steps
 from segue.errors import ConfigError, describe
-from segue.notices import warn
 from segue.run.assembly import Start, Training
 from segue.run.federating import assemble
 from segue.run.plan import Planned

@@ -8,17 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from segue import dist
-from segue.checkpoint.manifest import Checkpoint, steps_in
+from segue._utils.notices import say
+from segue._utils.randomness import preserved
 from segue.checkpoint.reading import newest_whole
 from segue.config.loading import Config
 from segue.engine.context import RunInfo
 from segue.errors import InputError, Stopped, suggest
-from segue.notices import say
-from segue.randomness import preserved
 from segue.run import identity
 from segue.run.assembly import Start, Training
 from segue.run.federating import assemble
-from segue.run.folder import MODEL, RunFolder, dated
 from segue.run.plan import Planned, make_plan
 from segue.run.records import Records
 from segue.run.rehearsal import rehearse_all
@@ -26,6 +24,8 @@ from segue.run.stage import StageRun
 from segue.runtime.device import configured, pick_device, pick_precision
 from segue.runtime.processes import joined, pin_to_cores
 from segue.runtime.stops import Stops, handling_signals
+from segue.store.folder import MODEL, RunFolder, dated
+from segue.store.manifest import Checkpoint, steps_in
 
 
 @dataclass

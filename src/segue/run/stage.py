@@ -10,24 +10,24 @@ from typing import Any
 import torch
 
 from segue import dist
-from segue.checkpoint.manifest import Checkpoint
+from segue._utils.durations import Duration
+from segue._utils.files import read_json, write_json, write_text
+from segue._utils.notices import say, warn
 from segue.checkpoint.reading import newest_whole, read
 from segue.checkpoint.writing import Writer, clear_beyond
-from segue.data.transforms import describe_input
-from segue.durations import Duration
+from segue.data.fields import describe_input
 from segue.engine.loop import steps
 from segue.engine.meter import NonFinite
 from segue.engine.task import model_of
 from segue.errors import InputError, SegueError, Stopped
-from segue.files import read_json, write_json, write_text
-from segue.notices import say, warn
 from segue.optim.freezing import frozen_keys
 from segue.run.assembly import Training
-from segue.run.folder import MODEL, RESULT, TABLES, RunFolder
 from segue.run.journal import Journal, for_json
 from segue.run.state import State
 from segue.run.weights import write_weights
 from segue.runtime.stops import Stops, Watchdog
+from segue.store.folder import MODEL, RESULT, TABLES, RunFolder
+from segue.store.manifest import Checkpoint
 
 
 class _Books:

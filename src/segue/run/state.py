@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from segue import dist, trees
+from segue import dist
+from segue._utils import trees
 from segue.checkpoint.writing import encode_state
 from segue.config.nodes import dotted
 from segue.config.spec import Spec, walk

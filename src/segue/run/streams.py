@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from segue import dist
+from segue._utils.durations import Clock
 from segue.config.building import Builder
 from segue.config.loading import Stage
 from segue.config.nodes import KeyPath, dotted
@@ -11,7 +12,6 @@ from segue.config.settings import EvalSplit
 from segue.config.spec import walk
 from segue.data.batches import Cut
 from segue.data.streams import Stream, make_stream
-from segue.durations import Clock
 from segue.engine.context import Context
 from segue.engine.evaluation import Evaluator
 from segue.run.survey import TRAIN, Survey, splits_of, stream_seed

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from segue import dist
+from segue._utils.randomness import reseed
+from segue._utils.seeds import derive
 from segue.config import settings
 from segue.config.building import Builder
 from segue.config.checking import is_inferred
@@ -17,11 +19,9 @@ from segue.config.signatures import signature_of
 from segue.config.spec import Spec, walk
 from segue.data import datasets
 from segue.data.batches import Cut
+from segue.data.fields import describe_input
 from segue.data.streams import make_dataset, make_stream
-from segue.data.transforms import describe_input
 from segue.errors import ConfigError, SegueError, describe
-from segue.randomness import reseed
-from segue.seeds import derive
 
 TRAIN: KeyPath = ("data", "train")
 _REMEDIES = {

@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from torch import nn
 
 from segue import dist
-from segue.checkpoint.manifest import Checkpoint
 from segue.config.building import Builder
 from segue.config.loading import Stage
 from segue.engine.task import Task, overrides
 from segue.optim import freezing
 from segue.run import identity, weights
+from segue.store.manifest import Checkpoint
 
 
 def build(stage: Stage, builder: Builder, undo: ExitStack) -> Task:

@@ -6,19 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from segue import dist, patterns
-from segue.checkpoint.manifest import Checkpoint
+from segue import dist
+from segue._utils import patterns
+from segue._utils.files import read_json
+from segue._utils.notices import say
+from segue._utils.randomness import reseed
+from segue._utils.seeds import derive
 from segue.checkpoint.reading import read
 from segue.checkpoint.writing import write_tensors
 from segue.config.building import Builder
 from segue.config.loading import Stage
-from segue.files import read_json
-from segue.notices import say
 from segue.optim.freezing import frozen_keys
-from segue.randomness import reseed
-from segue.run.folder import RECORD
 from segue.run.pretrained import load_pretrained, pretrained_of, shape_of, summary
-from segue.seeds import derive
+from segue.store.folder import RECORD
+from segue.store.manifest import Checkpoint
 
 
 def carry(task: nn.Module, source: Checkpoint, task_now: Any, classes: list[str] | None, lifelong: bool) -> set[str]:

@@ -11,8 +11,8 @@ from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import distribute_tensor
 
 from segue import dist
+from segue._utils.patterns import modules
 from segue.errors import InputError
-from segue.patterns import modules
 from segue.runtime.ddp import Parallel
 from segue.runtime.device import keep_freed_memory
 

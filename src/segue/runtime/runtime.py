@@ -6,7 +6,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
-from segue import dist, patterns, trees
+from segue import dist
+from segue._utils import patterns, trees
 from segue.config.building import Builder
 from segue.config.loading import Stage
 from segue.runtime import modules

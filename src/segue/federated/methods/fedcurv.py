@@ -7,7 +7,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 
 from segue.federated.method import Client, FederatedMethod, Message, Reply, Server
-from segue.lifelong.importance import fisher, weighted_distance
+from segue.lifelong.methods.importance import fisher, weighted_distance
 
 
 class FedCurv(FederatedMethod):

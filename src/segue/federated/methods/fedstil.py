@@ -14,7 +14,7 @@ from segue.engine.evaluation import evaluating
 from segue.federated.method import Client, FederatedMethod, Mean, Message, Reply, Server
 from segue.federated.resident import Composition, per_row
 from segue.lifelong.base import TaskData
-from segue.lifelong.replay import Replay, labels_in
+from segue.lifelong.methods.replay import Replay, labels_in
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 

@@ -1,0 +1,1 @@
+"""OpenMMLab: an importer for its configs, and adapters that run its parts."""

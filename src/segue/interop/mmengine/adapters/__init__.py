@@ -1,0 +1,1 @@
+"""OpenMMLab's parts as Segue components. `segue.mmengine` is their public name."""

@@ -1,0 +1,1 @@
+"""Translates an OpenMMLab config into a Segue config."""

@@ -1,0 +1,1 @@
+"""Images and clips: datasets, models, augmentation, segmentation and re-identification."""

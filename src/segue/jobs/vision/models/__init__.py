@@ -1,0 +1,1 @@
+"""Models made of a backbone, a decoder and a head."""

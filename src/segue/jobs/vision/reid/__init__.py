@@ -1,0 +1,1 @@
+"""Re-identification: finding the same identity in other pictures."""

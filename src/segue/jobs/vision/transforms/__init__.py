@@ -1,0 +1,1 @@
+"""Batch transforms for images, with a random draw for each sample."""

@@ -1,0 +1,1 @@
+"""Datasets of arrays, and datasets made of others."""

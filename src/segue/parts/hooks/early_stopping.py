@@ -1,0 +1,37 @@
+"""Acting when a metric has stopped improving."""
+
+from typing import Any, Literal
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from segue._utils.notices import say
+from segue.engine.best import BestScore
+from segue.engine.context import Context
+
+
+class EarlyStopping:
+    """Ends the stage after `patience` evaluations in a row without an improvement of more than `min_delta`."""
+
+    def __init__(
+        self,
+        metric: str,
+        patience: PositiveInt = 3,
+        min_delta: NonNegativeFloat = 0.0,
+        mode: Literal["min", "max"] | None = None,
+    ) -> None:
+        self.metric, self.patience, self.best = metric, patience, BestScore(metric, mode, min_delta)
+
+    def check(self, ctx: Context) -> None:
+        self.best.check(ctx)
+
+    def on_evaluation(self, ctx: Context, metrics: dict[str, Any]) -> None:
+        self.best.update(ctx.step, metrics)
+        if self.best.since >= self.patience and not ctx.finished:
+            say(f"Stopping early: {self.metric} has not improved since step {self.best.step}.")
+            ctx.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.best.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best.load_state_dict(state)

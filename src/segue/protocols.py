@@ -1,0 +1,207 @@
+"""Every optional method and attribute that Segue reads from a user's object.
+
+A user's class need not inherit from these protocols, and may have any of their members or none. The value given here
+is what an absent member counts as. The engine calls `ask` on an object once it is built, and then reads the record
+that it gets back, so nothing else probes a user's object:
+
+    hook = ask(Hook, users_hook)
+    if hook.close:
+        hook.close()
+
+To make the engine read something new, add it here first, and then to the manual's page on components.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
+    from PIL import Image
+
+    from segue.engine.context import Context
+
+State = dict[str, Any]
+"""What a `state_dict` returns."""
+
+
+class Stateful(Protocol):
+    """Any component. One that has a `state_dict` is checkpointed."""
+
+    state_dict: Callable[[], State] | None = None
+    load_state_dict: Callable[[State], object] | None = None
+
+
+class Factory(Protocol):
+    """The class or function that a config names, before it is called."""
+
+    incidental: Sequence[str] = ()
+    """Arguments that do not change the result, and so are no part of a stage's identity."""
+    first_weights: Sequence[str] = ()
+    """Arguments that only fetch initial weights. They are left out when a trained run is loaded."""
+    reader: Callable[..., Callable[[Any], Any]] | None = None
+    """For a dataset: takes any of its arguments, and returns a function from a file to a sample's input."""
+    compares_samples: bool | None = None
+    """For a loss or a task: its value for one sample depends on the others in the micro-batch."""
+    lockstep: bool = False
+    """For a task: its `loss` communicates between processes."""
+    supplies_length: bool = False
+    """For a schedule: the built object has a `length` and a `base_lr` for the stage."""
+
+
+class Dataset(Stateful, Protocol):
+    """A dataset, with indices or iterable."""
+
+    classes: Sequence[str] | None = None
+    num_classes: int | None = None
+    use_classes: Callable[[list[str]], None] | None = None
+    """Renumbers its classes, so that they agree with those of the other splits."""
+    targets: Any = None
+    """Each sample's class number."""
+    labels: Any = None
+    """Another name for `targets`."""
+    samples: Any = None
+    """Each sample's file, or a tuple that starts with it, as torchvision's datasets have it."""
+    files: Any = None
+    """Another name for `samples`."""
+    paths: Any = None
+    """Another name for `samples`."""
+    mixture_weights: np.ndarray | None = None
+    """How often shuffled training draws each sample."""
+    get_batch: Callable[[np.ndarray], Any] | None = None
+    """Gives the collated samples at these indices in one call."""
+    set_epoch: Callable[[int], None] | None = None
+    shard: Callable[[int, int], Any] | None = None
+    """For an iterable dataset: `shard(count, index)` gives one of `count` parts."""
+    column_names: Sequence[str] | None = None
+    """For a Hugging Face dataset."""
+    features: Any = None
+    """For a Hugging Face dataset."""
+
+
+class Sampler(Stateful, Protocol):
+    """An iterable of indices."""
+
+    order: Callable[[], np.ndarray] | None = None
+    """Gives a whole epoch as an array, which is faster than iterating."""
+    set_epoch: Callable[[int], None] | None = None
+    generator: torch.Generator | None = None
+    """Its own generator, as torch's samplers have it. It is seeded for each epoch, unless there is a `set_epoch`."""
+
+
+class Transform(Stateful, Protocol):
+    """A function of a sample or of a batch."""
+
+    draws: bool = True
+    """Whether it draws random numbers. One that does not is spared the seeding."""
+    mixes: bool = False
+    """It mixes each sample with its partner in the global batch, so the partners must be loaded."""
+    rearranges: bool = False
+    """It only moves a sample's fields about, so prediction leaves it out."""
+
+
+class Module(Protocol):
+    """A task, or any `nn.Module` inside one."""
+
+    model: torch.nn.Module | None = None
+    """For a task: the part that `model.safetensors` holds."""
+    param_groups: Callable[[], Iterable[dict[str, Any]]] | None = None
+    """For a task or its model: its own parameter groups."""
+    carry: Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]] | None = None
+    """Adapts its weights from an earlier stage to its present shape."""
+
+
+class Optimizer(Protocol):
+    """An optimizer. It need not inherit from torch's."""
+
+    param_groups: list[dict[str, Any]] | None = None
+
+
+class Metric(Stateful, Protocol):
+    """An object with `update`, `compute` and `reset`, or a function of a whole split's outputs."""
+
+    update: Callable[..., object] | None = None
+    compute: Callable[[], Any] | None = None
+    reset: Callable[[], object] | None = None
+    higher_is_better: bool | Mapping[str, bool | None] | None = None
+    """The direction of its score, or of each of its scores by name."""
+    names_itself: bool = False
+    """Its scores are logged as `<split>/<key>`, without the metric's name."""
+    tables: Callable[[], dict[str, Any]] | None = None
+    """Results that are too large for the log, such as a confusion matrix."""
+
+
+class Hook(Stateful, Protocol):
+    """A hook, or a schedule that follows a metric through `on_evaluation`."""
+
+    on_stage_start: Callable[[Context], object] | None = None
+    on_epoch_start: Callable[[Context], object] | None = None
+    on_step_start: Callable[[Context], object] | None = None
+    on_step_end: Callable[[Context], object] | None = None
+    on_epoch_end: Callable[[Context], object] | None = None
+    on_evaluation: Callable[[Context, dict[str, Any]], object] | None = None
+    on_stage_end: Callable[[Context], object] | None = None
+    check: Callable[[Context], object] | None = None
+    """Runs before the first step, to refuse what could only fail later."""
+    close: Callable[[], object] | None = None
+    """Runs however the stage ends."""
+    watches_only: bool = False
+    """It does not affect the weights, so it is no part of a stage's identity."""
+    metric: str | None = None
+    """The metric that it follows. If that is a split's loss, the split computes its loss."""
+
+
+class Logger(Protocol):
+    """Receives what a run logs. Only `log` is required."""
+
+    log: Callable[[dict[str, Any]], object] | None = None
+    start: Callable[[Context], object] | None = None
+    tick: Callable[[Context], object] | None = None
+    """Runs after each step."""
+    log_image: Callable[[str, Image.Image, int], object] | None = None
+    flush: Callable[[], object] | None = None
+    """Runs before each checkpoint."""
+    close: Callable[[], object] | None = None
+
+
+class Step(Stateful, Protocol):
+    """What a config's `loop` names: a function of `ctx` that does one step."""
+
+    seeds_itself: bool = False
+    """It seeds the global generators for each of its passes, so the loop need not."""
+
+
+class Partition(Protocol):
+    """A function that shares a dataset out among clients."""
+
+    like: Callable[[Any], Any] | None = None
+    """Shares an evaluation split out in the same way, or gives None if it cannot."""
+
+
+EVENTS = tuple(name for name in Hook.__annotations__ if name.startswith("on_"))
+
+Record = TypeVar("Record")
+
+
+def ask(protocol: type[Record], component: object) -> Record:
+    """A record with every member of the protocol: the component's own where it has one, and otherwise the default."""
+    return cast(Record, _Answers(protocol, component))
+
+
+class _Answers:
+    """Each member is fetched when it is first read, and then kept. A dataset's `targets` may be costly to compute."""
+
+    def __init__(self, protocol: type, component: object) -> None:
+        self._protocol = protocol
+        self._component = component
+
+    def __getattr__(self, name: str) -> object:
+        default = getattr(self._protocol, name)
+        answer = getattr(self._component, name, default)
+        setattr(self, name, answer)
+        return answer
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ask, (self._protocol, self._component)

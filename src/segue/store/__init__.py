@@ -1,0 +1,1 @@
+"""The run folder: its layout, records, logs and lock. Nothing here imports torch."""

@@ -1,0 +1,40 @@
+"""Helpers for writing components. The built-in ones use these, and nothing that yours cannot.
+
+Example:
+    >>> import torch
+    >>> from segue import toolkit
+    >>> batch = {"image": torch.zeros(2, 3), "name": ["a", "b"]}
+    >>> toolkit.map_tensors(torch.Tensor.double, batch)["image"].dtype
+    torch.float64
+"""
+
+from segue._utils.durations import duration
+from segue._utils.extras import require
+from segue._utils.notices import say, warn
+from segue._utils.pictures import batch_to_images, grid, mask_to_image
+from segue._utils.trees import branches, leaves, map_tensors, rebuild, tensors, to_device
+from segue.data.datasets import classes_of, is_iterable, labels_of
+from segue.data.fields import input_key, target_key
+from segue.errors import suggest
+
+__all__ = [
+    "batch_to_images",
+    "branches",
+    "classes_of",
+    "duration",
+    "grid",
+    "input_key",
+    "is_iterable",
+    "labels_of",
+    "leaves",
+    "map_tensors",
+    "mask_to_image",
+    "rebuild",
+    "require",
+    "say",
+    "suggest",
+    "target_key",
+    "tensors",
+    "to_device",
+    "warn",
+]

@@ -1,0 +1,1 @@
+"""`segue predict` and `segue.load`."""

@@ -1,1 +1,0 @@
-"""Using a trained run: scoring, predicting and exporting."""

@@ -1,1 +1,0 @@
-"""Built-in visualizers. Each draws the first batch of an evaluation."""
