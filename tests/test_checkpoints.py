@@ -10,11 +10,11 @@ import pytest
 import torch
 from helpers import assert_same_bits, config, eventful, refusal, snapshot, steps_saved, stop_at, weights
 from safetensors.torch import load_file
+from segue.store.manifest import Checkpoint
 
 import segue
 from segue.checkpoint import writing
 from segue.checkpoint.reading import read
-from segue.store.manifest import Checkpoint
 
 NEWEST = Path("run/stages/main/checkpoints/step-4")
 

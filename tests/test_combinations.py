@@ -22,6 +22,8 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_close_weights, assert_same_bits, config, interrupted, lines, merged, write
+from segue.run.plan import make_plan
+from segue.run.rehearsal import rehearse_all
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
@@ -29,8 +31,6 @@ import segue
 from segue.config import catalog
 from segue.config.loading import load
 from segue.parts.supervised import Classification
-from segue.run.plan import make_plan
-from segue.run.rehearsal import rehearse_all
 
 SEEDS = [6, 66, 74, 155, 309, 628, 698, 718, 725, 1009, 1345, 2397, 2708, 3760]
 HERE = "test_combinations"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same_bits, command, config, lines, refusal, stop_at, write
+from segue.run.identity import essence
 from torch import nn
 
 import segue
@@ -15,7 +16,6 @@ from segue.config.loading import load
 from segue.data.datasets import weights_of
 from segue.data.samplers import Grouped, RepeatedAugmentation
 from segue.parts.datasets.combined import Mixture, Repeat
-from segue.run.identity import essence
 from segue.tools.report.page import write_report
 
 FEDERATED = {"federation": {"partition": {"type": "iid", "clients": 2}, "local_length": 1}, "length": 4}

@@ -19,6 +19,7 @@ from helpers import (
     weights,
     write,
 )
+from segue.store.manifest import Checkpoint
 from toys import METHODS, data, federation, lively
 
 import segue
@@ -26,7 +27,6 @@ from segue.checkpoint.reading import read
 from segue.config import catalog
 from segue.federated import partitions
 from segue.federated.methods.fedstil import relevance
-from segue.store.manifest import Checkpoint
 from segue.tools.report.page import write_report
 
 

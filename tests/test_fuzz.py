@@ -18,6 +18,7 @@ import torch
 from helpers import config, shown, write
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
+from segue.store.manifest import MANIFEST, STATE, Checkpoint, describe_file
 
 import segue
 from segue._utils.durations import COUNTED, SECONDS, Clock, parse
@@ -25,7 +26,6 @@ from segue.checkpoint.reading import newest_whole, read
 from segue.checkpoint.writing import Writer
 from segue.config.loading import load, to_yaml
 from segue.jobs.flow.files import flo_bytes, pfm_bytes, read_flow
-from segue.store.manifest import MANIFEST, STATE, Checkpoint, describe_file
 
 fuzz = settings(max_examples=int(os.environ.get("SEGUE_FUZZ_EXAMPLES", 80)), suppress_health_check=list(HealthCheck))
 

@@ -5,12 +5,12 @@ import pytest
 import torch
 import toys
 from helpers import assert_close_weights, assert_same_bits, config, lines, merged, stop_at, weights
+from segue.store.manifest import Checkpoint
 from toys import data, pulled
 
 import segue
 from segue.checkpoint.reading import read
 from segue.lifelong.methods.icarl import herd
-from segue.store.manifest import Checkpoint
 
 
 def state(stage, step):

@@ -14,6 +14,7 @@ To make the engine read something new, add it here first, and then to the manual
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class Factory(Protocol):
 class Dataset(Stateful, Protocol):
     """A dataset, with indices or iterable."""
 
-    classes: Sequence[str] | None = None
+    classes: list[str] | None = None
     num_classes: int | None = None
     use_classes: Callable[[list[str]], None] | None = None
     """Renumbers its classes, so that they agree with those of the other splits."""
@@ -117,6 +118,9 @@ class Optimizer(Protocol):
     """An optimizer. It need not inherit from torch's."""
 
     param_groups: list[dict[str, Any]] | None = None
+    """Required."""
+    step: Callable[..., object] | None = None
+    """If it has an argument `closure` without a default, it is given one, as L-BFGS is."""
 
 
 class Metric(Stateful, Protocol):
@@ -188,6 +192,11 @@ Record = TypeVar("Record")
 def ask(protocol: type[Record], component: object) -> Record:
     """A record with every member of the protocol: the component's own where it has one, and otherwise the default."""
     return cast(Record, _Answers(protocol, component))
+
+
+def unbound(component: object) -> object:
+    """A function that a config has bound arguments to is a `partial`, and its attributes are on the function inside."""
+    return component.func if isinstance(component, partial) else component
 
 
 class _Answers:

@@ -3,7 +3,7 @@
 import base64
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -12,11 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from segue._utils import torch_private
 from segue.errors import InputError
 
-PART = "part-"
-_FACTORIES = {each.__name__: each for each in (int, float, list, dict, set, str, bool, Counter, deque)}
+LARGE_STATE_PREFIX = "part-"
+"""The start of the name under which a checkpoint links to an `OnDisk` file."""
+_FACTORIES = {factory.__name__: factory for factory in (int, float, list, dict, set, str, bool, Counter, deque)}
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+
+Json = Any
 
 
 @dataclass(frozen=True)
@@ -27,11 +31,13 @@ class OnDisk:
 
 
 class Encoder:
+    """Turns values into JSON, and collects the tensors and files that the JSON refers to by name."""
+
     def __init__(self) -> None:
         self.files: dict[str, Path] = {}
         self.tensors: dict[str, Tensor] = {}
 
-    def encode(self, value: Any, path: str) -> Any:
+    def encode(self, value: object, path: str) -> Json:
         """`path` names the value in errors, and is the key of a tensor."""
         if isinstance(value, np.ndarray | np.generic):
             return self._array(value, path)
@@ -42,17 +48,16 @@ class Encoder:
         if isinstance(value, Tensor):
             if value.layout != torch.strided:
                 return {"$sparse": self.encode(value.to_dense(), path)}
-            return {"$tensor": [self._add(value, path), value.device.type != "cpu"]}
+            on_device = value.device.type != "cpu"
+            return {"$tensor": [self._add(value, path), on_device]}
         if isinstance(value, Mapping):
             return self._mapping(value, path)
-        if isinstance(value, list | tuple | set | frozenset | deque) and not hasattr(value, "_fields"):
-            items = [self.encode(item, _join(path, index)) for index, item in enumerate(value)]
-            if isinstance(value, deque):
-                return {"$deque": [items, value.maxlen]}
-            tag = next((tag for tag, cls in _COLLECTIONS.items() if isinstance(value, cls)), None)
-            return {f"${tag}": items} if tag else items
+        is_named_tuple = hasattr(value, "_fields")  # It would come back as a plain one.
+        if isinstance(value, list | tuple | set | frozenset | deque) and not is_named_tuple:
+            return self._collection(value, path)
         if isinstance(value, OnDisk):
-            self.files[name := f"{PART}{len(self.files)}.safetensors"] = value.path
+            name = f"{LARGE_STATE_PREFIX}{len(self.files)}.safetensors"
+            self.files[name] = value.path
             return {"$file": name}
         if isinstance(value, bytes):
             return {"$bytes": base64.b64encode(value).decode()}
@@ -65,9 +70,18 @@ class Encoder:
             "arrays, numbers, text and bytes, in lists, tuples, sets and mappings"
         )
 
-    def _mapping(self, value: Mapping[Any, Any], path: str) -> Any:
+    def _collection(self, value: Iterable[object], path: str) -> Json:
+        items = [self.encode(item, _join(path, index)) for index, item in enumerate(value)]
+        if isinstance(value, deque):
+            return {"$deque": [items, value.maxlen]}
+        for tag, cls in _COLLECTIONS.items():
+            if isinstance(value, cls):
+                return {f"${tag}": items}
+        return items
+
+    def _mapping(self, value: Mapping[object, object], path: str) -> Json:
         items = {key: self.encode(item, _join(path, key)) for key, item in value.items()}
-        versions = getattr(value, "_metadata", None)  # A module's state says which version of each layer wrote it.
+        versions = torch_private.layer_versions(value)
         if versions is not None:
             return {"$module": [items, self.encode(dict(versions), path)]}
         tag = {Counter: "counter", OrderedDict: "ordered", defaultdict: "default"}.get(type(value))
@@ -75,13 +89,13 @@ class Encoder:
             return items
         pairs = [[self.encode(key, path), item] for key, item in items.items()]
         if isinstance(value, defaultdict):
-            factory = next((name for name, each in _FACTORIES.items() if each is value.default_factory), None)
+            factory = next((name for name, known in _FACTORIES.items() if known is value.default_factory), None)
             if factory is None:
                 raise InputError(f"{path} is a defaultdict whose factory a checkpoint cannot hold; make it a dict")
             return {"$default": [factory, pairs]}
         return {f"${tag or 'mapping'}": pairs}
 
-    def _array(self, value: Any, path: str) -> Any:
+    def _array(self, value: np.ndarray | np.generic, path: str) -> Json:
         if value.dtype.kind not in "biufcUS":
             raise InputError(f"{path} is an array of {value.dtype}, which a checkpoint cannot hold")
         raw = torch.from_numpy(np.frombuffer(value.tobytes(), dtype=np.uint8).copy())
@@ -95,7 +109,7 @@ class Encoder:
         return key
 
 
-def decode(value: Any, tensor_at: Callable[[str, bool], Tensor], files: Mapping[str, Path]) -> Any:
+def decode(value: Json, tensor_at: Callable[[str, bool], Tensor], files: Mapping[str, Path]) -> Any:
     """`tensor_at` takes a tensor's key, and whether it was on the device."""
     if isinstance(value, list):
         return [decode(item, tensor_at, files) for item in value]
@@ -113,12 +127,11 @@ def decode(value: Any, tensor_at: Callable[[str, bool], Tensor], files: Mapping[
         case "sparse":
             return content.to_sparse()
         case "array":
-            array = np.frombuffer(tensor_at(content[0], False).numpy().tobytes(), dtype=content[1]).copy()
-            return array[0] if content[2] is None else array.reshape(content[2])
+            key, dtype, shape = content
+            array = np.frombuffer(tensor_at(key, False).numpy().tobytes(), dtype=dtype).copy()
+            return array[0] if shape is None else array.reshape(shape)
         case "module":
-            state = OrderedDict(content[0])
-            state._metadata = content[1]  # type: ignore[attr-defined]
-            return state
+            return torch_private.with_layer_versions(*content)
         case "mapping":
             return dict(content)
         case "ordered":
@@ -141,5 +154,5 @@ def decode(value: Any, tensor_at: Callable[[str, bool], Tensor], files: Mapping[
             return _COLLECTIONS[name](content)
 
 
-def _join(path: str, key: Any) -> str:
+def _join(path: str, key: object) -> str:
     return f"{path}/{key}" if path else str(key)

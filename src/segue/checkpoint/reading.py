@@ -3,84 +3,111 @@
 import json
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from segue._utils.notices import warn
-from segue.checkpoint.encoding import PART, decode
+from segue.checkpoint.encoding import LARGE_STATE_PREFIX, decode
 from segue.errors import InputError
-from segue.store.manifest import STATE, Checkpoint, Damaged, steps_in
+from segue.protocols import State
+from segue.runtime.topology import ALONE, Group
+from segue.store.checkpoints import STATE, Checkpoint, Damaged, steps_in
 
-SHARD = "@rank"
+SHARD_SUFFIX = "@rank"
+"""A slice of a sharded tensor is stored as `<key>@rank<number>`."""
 # NumPy raises SyntaxError for some bad dtypes.
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, SyntaxError, RecursionError)
+
 Place = Callable[[str, Tensor, bool], Tensor]
 """Puts a whole tensor where it belongs, given its key and whether it was on the device."""
+_Slices = dict[str, dict[int, Callable[[], Tensor]]]
+"""By key and rank, a function that reads that slice. A tensor that is not sharded has one slice."""
 
 
-def newest_whole(stage: Path) -> Checkpoint | None:
-    """None if the stage has no checkpoint. An error if it has some and all are damaged."""
-    steps = steps_in(stage)
+def newest_whole(stage_folder: Path, group: Group = ALONE) -> Checkpoint | None:
+    """None if the stage has no checkpoint, and an error if all that it has are damaged. The first process looks."""
+    return group.broadcast(_find_newest_whole(stage_folder) if group.is_first else None)
+
+
+def _find_newest_whole(stage_folder: Path) -> Checkpoint | None:
+    steps = steps_in(stage_folder)
     for step in reversed(steps):
-        checkpoint = Checkpoint(stage, step)
+        checkpoint = Checkpoint(stage_folder, step)
         try:
-            _read(checkpoint, checkpoint.verify(), None, None)
+            _read(checkpoint, checkpoint.verify(), names=None, place=None)
             return checkpoint
         except Damaged as error:
             warn(f"skipping the damaged checkpoint {checkpoint.folder}: {error}")
     if steps:
         raise InputError(
-            f"every checkpoint in {stage / 'checkpoints'} is damaged, so there is nothing whole to resume from. "
-            f"Restore one, or train the stage again with --redo {stage.name}"
+            f"every checkpoint in {stage_folder / 'checkpoints'} is damaged, so there is nothing whole to resume from. "
+            f"Restore one, or train the stage again with --redo {stage_folder.name}"
         )
     return None
 
 
+def _leave_on_cpu(key: str, tensor: Tensor, on_device: bool) -> Tensor:
+    return tensor
+
+
 def read(
-    checkpoint: Checkpoint, names: Collection[str] | None = None, place: Place | None = None, verified: bool = False
-) -> dict[str, Any]:
-    """The state by name. Tensors are placed one at a time, so that no process needs room for all of them."""
+    checkpoint: Checkpoint, names: Collection[str] | None = None, place: Place = _leave_on_cpu, verified: bool = False
+) -> State:
+    """These parts of the state, or all. Tensors are placed one at a time, so that no process needs room for all.
+
+    The checksums are tested, unless the caller has `verified` them already.
+    """
     try:
-        files = list(map(checkpoint.path_of, checkpoint.files())) if verified else checkpoint.verify()
-        return _read(checkpoint, files, names, place or (lambda key, tensor, on_device: tensor))
+        files = [checkpoint.path_of(name) for name in checkpoint.files()] if verified else checkpoint.verify()
+        return _read(checkpoint, files, names, place)
     except Damaged as error:
         raise Damaged(f"the checkpoint {checkpoint.folder} is damaged: {error}") from error
 
 
-def _read(
-    checkpoint: Checkpoint, files: list[Path], names: Collection[str] | None, place: Place | None
-) -> dict[str, Any]:
+def _read(checkpoint: Checkpoint, files: list[Path], names: Collection[str] | None, place: Place | None) -> State:
     """Without `place`, this only checks that everything is there."""
-    pieces: dict[str, dict[int, tuple[Any, str]]] = {}
-
-    def tensor_at(key: str, on_device: bool) -> Tensor:
-        parts = [file.get_tensor(stored) for _, (file, stored) in sorted(pieces[key].items())]
-        if place is None:
-            return parts[0]
-        # A copy, because the file is mapped and may be pruned.
-        return place(key, torch.cat(parts) if len(parts) > 1 else parts[0].clone(), on_device)
-
     try:
-        content = json.loads(checkpoint.path_of(STATE).read_bytes())
-        sharded = set(content["sharded"])
-        with ExitStack() as stack:
-            for path in files:
-                if path.suffix == ".safetensors" and not path.name.startswith(PART):
-                    file = stack.enter_context(safe_open(path, framework="pt"))
-                    for stored in file.keys():  # noqa: SIM118
-                        key, _, rank = stored.rpartition(SHARD)
-                        key, rank = (key, rank) if key in sharded else (stored, 0)
-                        pieces.setdefault(key, {})[int(rank)] = file, stored
-            if any(len(pieces[key]) != content["ranks"] for key in sharded):
+        document = json.loads(checkpoint.path_of(STATE).read_bytes())
+        sharded_keys = set(document["sharded"])
+        with ExitStack() as open_files:
+            slices = _open_slices(files, sharded_keys, open_files)
+            if any(len(slices[key]) != document["ranks"] for key in sharded_keys):
                 raise Damaged("a shard is missing")
+            tensor_at = partial(_tensor_at, slices, place)
+            files_by_name = {path.name: path for path in files}
             return {
-                name: decode(value, tensor_at, {path.name: path for path in files})
-                for name, value in content["state"].items()
+                name: decode(value, tensor_at, files_by_name)
+                for name, value in document["state"].items()
                 if names is None or name in names
             }
     except (SafetensorError, *_MALFORMED) as error:
         raise Damaged(f"its content is malformed ({type(error).__name__}: {error})") from error
+
+
+def _open_slices(files: list[Path], sharded_keys: set[str], open_files: ExitStack) -> _Slices:
+    slices: _Slices = {}
+    for path in files:
+        if path.suffix != ".safetensors" or path.name.startswith(LARGE_STATE_PREFIX):
+            continue
+        file = open_files.enter_context(safe_open(path, framework="pt"))
+        for stored_key in file.keys():  # noqa: SIM118
+            read_slice = partial(file.get_tensor, stored_key)
+            key, _, rank = stored_key.rpartition(SHARD_SUFFIX)
+            if key in sharded_keys:
+                slices.setdefault(key, {})[int(rank)] = read_slice
+            else:
+                slices[stored_key] = {0: read_slice}
+    return slices
+
+
+def _tensor_at(slices: _Slices, place: Place | None, key: str, on_device: bool) -> Tensor:
+    tensors = [slices[key][rank]() for rank in sorted(slices[key])]
+    if place is None:
+        return tensors[0]
+    # Either way it is a copy, because the file is mapped and may be pruned.
+    whole = torch.cat(tensors) if len(tensors) > 1 else tensors[0].clone()
+    return place(key, whole, on_device)

@@ -27,7 +27,9 @@ def needs_launch(nproc: int) -> bool:
 
 
 def launch_ranks(nproc: int) -> typer.Exit:
-    return typer.Exit(launch(sys.argv[1:], nproc)[0])
+    """Run this same command on several processes."""
+    exit_status, _ = launch(sys.argv[1:], nproc)
+    return typer.Exit(exit_status)
 
 
 def is_first_process() -> bool:

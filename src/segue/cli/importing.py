@@ -30,11 +30,14 @@ def import_config(
     from segue.interop.mmengine.importer.translation import translate
     from segue.interop.mmengine.importer.writing import to_yaml
 
-    config, out = config.expanduser(), out and out.expanduser()
+    config = config.expanduser()
+    out = out.expanduser() if out else None
     if out and out.exists() and (not force or out.is_dir() or out.resolve() == config.resolve()):
-        raise InputError(f"{out} exists; name another file" + ", or add --force" * (not force))
+        remedy = "name another file" if force else "name another file, or add --force"
+        raise InputError(f"{out} exists; {remedy}")
     say(f"Executing {config} with MMEngine's loader.")
-    draft = translate(read(config, [*(cfg_options or ()), *(options or ())]), gpus, out.parent if out else Path())
+    overrides = [*(cfg_options or ()), *(options or ())]
+    draft = translate(read(config, overrides), gpus, out.parent if out else Path())
     text = to_yaml(draft, config.name)
     if out:
         try:

@@ -6,17 +6,20 @@ import re
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import segue
 from segue._utils.notices import say
-from segue.cli import importing, using
+from segue.cli import importing, runs
 from segue.cli.arguments import ConfigName, Overrides, Processes, app, is_first_process, launch_ranks, needs_launch
 from segue.errors import SegueError, Stopped
 from segue.runtime.launch import follow_parent
 from segue.runtime.stops import handling_signals
+
+if TYPE_CHECKING:
+    from segue.config.loading import Config
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Imports = Annotated[
@@ -90,10 +93,9 @@ def check(config: ConfigName, overrides: Overrides = None) -> None:
     """Find every config error, try one batch through each stage and split, and print the plan."""
     loaded = _load(config, overrides)
     from segue.cli import printing
-    from segue.run.plan import make_plan
-    from segue.run.rehearsal import rehearse_all
+    from segue.tools.check import check
 
-    printing.plan(rehearse_all(make_plan(loaded, None, [])))
+    printing.plan(check(loaded))
 
 
 @app.command()
@@ -143,8 +145,11 @@ def status(run: Annotated[str, typer.Argument(metavar="RUN[:STAGE]")], as_json: 
     from segue.cli import printing
     from segue.store.status import status_of
 
-    found = status_of(run)
-    print(json.dumps(found, indent=2)) if as_json else printing.status(found)
+    run_status = status_of(run)
+    if as_json:
+        print(json.dumps(run_status, indent=2))
+    else:
+        printing.status(run_status)
 
 
 @app.command()
@@ -160,8 +165,8 @@ def peek(
     from segue.tools.peek import peek, save_picture
 
     description, picture = peek(loaded, stage, step)
-    path = save_picture(picture, out, f"{loaded.name}-step-{step}") if picture else None
-    print(json.dumps(description | {"picture": path and str(path)}))
+    path = str(save_picture(picture, out, f"{loaded.name}-step-{step}")) if picture else None
+    print(json.dumps(description | {"picture": path}))
 
 
 @app.command()
@@ -184,11 +189,11 @@ def sweep(
         raise SegueError("every trial failed")
 
 
-app.add_typer(using.commands)
+app.add_typer(runs.commands)
 app.add_typer(importing.commands)
 
 
-def _load(config: str, overrides: list[str] | None, complete: bool = True) -> Any:
+def _load(config: str, overrides: list[str] | None, complete: bool = True) -> "Config":
     from segue.config.loading import load
 
     loaded = load(config, overrides or (), complete=complete)
@@ -204,20 +209,20 @@ def _import(modules: list[str] | None) -> None:
         load({"imports": modules, "import_paths": ["."]}, complete=False)
 
 
-def _stop_at_once(number: int, frame: Any) -> None:
+def _stop_at_once(number: int, frame: object) -> None:
     raise Stopped("Stopped by a signal")
 
 
-def _at_home(argument: str) -> str:
+def _expand_home(argument: str) -> str:
     """A shell leaves the `~` as it is in `--out=~/run` and in quotes."""
-    return re.sub(r"^(--[\w-]+=)?(~/.*)", lambda found: (found[1] or "") + os.path.expanduser(found[2]), argument)
+    return re.sub(r"^(--[\w-]+=)?(~/.*)", lambda match: (match[1] or "") + os.path.expanduser(match[2]), argument)
 
 
 def main() -> None:
     follow_parent()
     try:
         with handling_signals(_stop_at_once):
-            app([_at_home(argument) for argument in sys.argv[1:]], prog_name="segue")
+            app([_expand_home(argument) for argument in sys.argv[1:]], prog_name="segue")
     except Stopped as stop:
         say(f"{stop}. The same command goes on.")
         raise

@@ -1,7 +1,6 @@
 """Tables on stdout. Everything in them is plain text, never markup."""
 
 import sys
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,94 +9,110 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from segue.store.status import headline
+from segue.store.log import headline
 
 if TYPE_CHECKING:
-    from segue.run.rehearsal import Outline
+    from segue.tools.check import StageOutline
 
 _BARS = "▁▂▃▄▅▆▇█"
 
 
 def result(content: dict[str, Any], out: Path) -> None:
-    stages = content.get("stages", {})
-    _table(
-        ["stage", "steps", "metrics", "best"],
-        ([name, f"{each['step']:,}", _metrics(each["metrics"]), _best(each["best"])] for name, each in stages.items()),
-    )
+    rows = [
+        [name, f"{stage['step']:,}", _metrics(stage["metrics"]), _best(stage["best"])]
+        for name, stage in content.get("stages", {}).items()
+    ]
+    _table(["stage", "steps", "metrics", "best"], rows)
     for metric, lost in content.get("forgetting", {}).items():
         print(f"Forgetting of {metric}: {lost:.4g}")
     weights = "averaged weights" if content.get("weights") == "average" else "weights"
     print(f"{content['status'].capitalize()}. The {weights} are in {out / 'model.safetensors'}")
 
 
-def status(found: dict[str, Any]) -> None:
-    print(f"{found['run']}: {found['status']}" + (f": {found['error']}" if found["error"] else ""))
+def status(run: dict[str, Any]) -> None:
+    error = f": {run['error']}" if run["error"] else ""
+    print(f"{run['run']}: {run['status']}{error}")
     rows = [
         [
             name,
-            each["status"] + (" (amended)" if each["amended"] else ""),
-            f"{each['step']}/{each['length']}" if each["length"] else "",
-            ", ".join(map(str, each["checkpoints"])),
-            _metrics(each["metrics"]),
-            _best(each["best"]),
+            f"{stage['status']} (amended)" if stage["amended"] else stage["status"],
+            f"{stage['step']}/{stage['length']}" if stage["length"] else "",
+            ", ".join(map(str, stage["checkpoints"])),
+            _metrics(stage["metrics"]),
+            _best(stage["best"]),
         ]
-        for name, each in found["stages"].items()
+        for name, stage in run["stages"].items()
     ]
     _table(["stage", "status", "step", "checkpoints", "metrics", "best"], rows)
 
 
-def plan(outlines: "list[Outline]") -> None:
-    rows = []
-    for each in outlines:
-        data = "\n".join(
-            f"{name} {'of unknown length' if size is None else f'{size:,}'}" for name, size in each.samples.items()
-        )
-        epochs = f"\n{each.steps / each.steps_per_epoch:.3g} epochs" if each.steps_per_epoch else ""
-        peak = max(each.rates)
-        curve = "".join(_BARS[round(7 * max(rate, 0) / (peak or 1))] for rate in each.rates)
-        rates = f"{curve}\n{each.rates[0]:.2g}, peak {peak:.2g}, end {each.rates[-1]:.2g}"
-        steps, trainable = (
-            f"{each.steps:,}{epochs}\nbatch {each.batch_size}",
-            f"{each.trainable:,}\nof {each.parameters:,}",
-        )
-        rows.append([f"{each.name}\n(from {each.starts_from})", data, steps, rates, trainable])
+def plan(outlines: "list[StageOutline]") -> None:
+    rows = [
+        [
+            f"{stage.name}\n(from {stage.starts_from})",
+            "\n".join(_samples(split, count) for split, count in stage.samples.items()),
+            _steps(stage),
+            _rates(stage.rates),
+            f"{stage.trainable:,}\nof {stage.parameters:,}",
+        ]
+        for stage in outlines
+    ]
     _table(["stage", "samples", "steps", "rate", "trainable"], rows)
     print("The config is sound: one batch went through every stage and split.")
 
 
 def sweep(summary: dict[str, Any], out: Path) -> None:
-    keys = list(summary["rows"][0]["settings"])
+    best = summary["rows"][0]
     rows = [
         [
             str(rank) if row["runs"] else "",
             *row["settings"].values(),
             "" if row["mean"] is None else f"{row['mean']:.4g}",
             "" if row["spread"] is None else f"± {row['spread']:.2g}",
-            f"{len(row['runs'])}" + (f", {len(row['failed'])} failed" if row["failed"] else ""),
+            f"{len(row['runs'])}, {len(row['failed'])} failed" if row["failed"] else str(len(row["runs"])),
         ]
         for rank, row in enumerate(summary["rows"], 1)
     ]
-    _table(["rank", *keys, summary["metric"] or "score", "spread", "runs"], rows)
-    if summary["rows"][0]["mean"] is not None:
-        print(f"The best is in {', '.join(str(out / name) for name in summary['rows'][0]['runs'])}")
+    _table(["rank", *best["settings"], summary["metric"] or "score", "spread", "runs"], rows)
+    if best["mean"] is not None:
+        print(f"The best is in {', '.join(str(out / name) for name in best['runs'])}")
+
+
+def _samples(split: str, count: int | None) -> str:
+    return f"{split} of unknown length" if count is None else f"{split} {count:,}"
+
+
+def _steps(stage: "StageOutline") -> str:
+    lines = [f"{stage.steps:,}"]
+    if stage.steps_per_epoch:
+        lines.append(f"{stage.steps / stage.steps_per_epoch:.3g} epochs")
+    lines.append(f"batch {stage.batch_size}")
+    return "\n".join(lines)
+
+
+def _rates(rates: list[float]) -> str:
+    peak = max(rates)
+    curve = "".join(_BARS[round(7 * max(rate, 0) / (peak or 1))] for rate in rates)
+    return f"{curve}\n{rates[0]:.2g}, peak {peak:.2g}, end {rates[-1]:.2g}"
 
 
 def _metrics(metrics: dict[str, Any]) -> str:
-    return "\n".join(
-        f"{name} {metrics[name]:.4g}" for name in headline(metrics) if isinstance(metrics[name], int | float)
-    )
+    names = [name for name in headline(metrics) if isinstance(metrics[name], int | float)]
+    return "\n".join(f"{name} {metrics[name]:.4g}" for name in names)
 
 
 def _best(best: dict[str, Any] | None) -> str:
-    return f"{best['metric']} {best['value']:.4g} at step {best['step']}" if best and best["value"] is not None else ""
+    if not best or best["value"] is None:
+        return ""
+    return f"{best['metric']} {best['value']:.4g} at step {best['step']}"
 
 
-def _table(header: list[str], rows: Iterable[list[str]]) -> None:
-    rows = list(rows)
+def _table(header: list[str], rows: list[list[str]]) -> None:
+    """A column that is empty in every row is left out."""
     used = [index for index in range(len(header)) if any(row[index] for row in rows)]
-    terminal = sys.stdout.isatty()
-    columns = (Column(Text(header[index]), overflow="fold") for index in used)
-    table = Table(*columns, box=box.SIMPLE_HEAD if terminal else None, pad_edge=False, show_edge=False)
+    is_terminal = sys.stdout.isatty()
+    columns = [Column(Text(header[index]), overflow="fold") for index in used]
+    table = Table(*columns, box=box.SIMPLE_HEAD if is_terminal else None, pad_edge=False, show_edge=False)
     for row in rows:
         table.add_row(*(Text(row[index]) for index in used))
-    Console(width=None if terminal else 1000).print(table)
+    Console(width=None if is_terminal else 1000).print(table)

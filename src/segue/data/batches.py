@@ -1,4 +1,4 @@
-"""A step's global batch, and how it is cut into micro-batches among the processes."""
+"""A step's global batch, and how it is split into micro-batches among the processes."""
 
 import math
 from collections.abc import Callable
@@ -8,17 +8,22 @@ from typing import Any
 from torch import Tensor
 
 from segue._utils import trees
+from segue.runtime.topology import ALONE, Group
+
+RowNumbers = range | list[int]
+"""Places in the global batch."""
 
 
 @dataclass(slots=True)
 class MicroBatch:
     index: int
     """Its place among all micro-batches of the step, over all processes."""
-    rows: range | list[int]
-    filler: bool = False
-    """It only keeps this process in step with the others, and counts for nothing."""
+    rows: RowNumbers
+    is_dummy: bool = False
+    """It only keeps this process in lockstep with the others, and counts for nothing."""
     data: Any = None
-    loaded: range | list[int] = field(default_factory=list)
+    """The collated samples, as the task gets them."""
+    loaded_rows: RowNumbers = field(default_factory=list)
     """The rows that `data` holds: its own and, until the batch transforms have run, those that they mix in."""
 
 
@@ -26,50 +31,53 @@ class MicroBatch:
 class Batch:
     """This process's share of a global batch."""
 
-    parts: list[MicroBatch]
-    total: int
-    epoch: int
-    seed: int
-    skipped: list[str] = field(default_factory=list)
-    cut_into: int | None = None
-    """For a further stream: how many parts it has over all processes."""
+    micro_batches: list[MicroBatch] = field(default_factory=list)
+    global_size: int = 0
+    epoch: int = 0
+    seed: int = 0
+    unreadable: list[str] = field(default_factory=list)
+    """For each sample that was left out, the reason."""
+    split_into: int | None = None
+    """For a further stream: how many micro-batches it has over all processes."""
 
     def pin_memory(self) -> "Batch":
-        for part in self.parts:
-            part.data = trees.map_tensors(Tensor.pin_memory, part.data)
+        """DataLoader calls this."""
+        for micro_batch in self.micro_batches:
+            micro_batch.data = trees.map_tensors(Tensor.pin_memory, micro_batch.data)
         return self
 
 
 @dataclass(frozen=True)
-class Cut:
-    """Micro-batches are cut from the global batch and dealt out in turn, so their bounds ignore who runs them."""
+class BatchSplitter:
+    """Cuts a global batch into micro-batches and deals them out in turn, so their bounds ignore who runs them."""
 
     batch_size: int
-    micro_batch_size: int | None = None
-    rank: int = 0
-    ranks: int = 1
+    micro_batch_limit: int | None = None
+    group: Group = ALONE
     lockstep: bool = False
     """Every process must make the same number of passes."""
-    parts_at: Callable[[int], int] | None = None
-    """For a further stream: how many parts the main one has at a step."""
+    main_stream_count: Callable[[int], int] | None = None
+    """For a further stream: gives the number of micro-batches that the main stream has at a step."""
 
     @property
-    def width(self) -> int:
-        return min(self.micro_batch_size or self.batch_size, math.ceil(self.batch_size / self.ranks))
+    def micro_batch_size(self) -> int:
+        even_share = math.ceil(self.batch_size / self.group.size)
+        return min(self.micro_batch_limit or self.batch_size, even_share)
 
-    def count(self, total: int) -> int:
-        return math.ceil(total / self.width)
+    def count(self, global_size: int) -> int:
+        """The number of micro-batches that so many samples make."""
+        return math.ceil(global_size / self.micro_batch_size)
 
-    def __call__(self, total: int, step: int) -> list[MicroBatch]:
-        if self.parts_at:
-            count = self.parts_at(step)
-            edges = [part * total // count for part in range(count + 1)]
+    def split(self, global_size: int, step: int) -> list[MicroBatch]:
+        """This process's micro-batches, still without their data."""
+        if self.main_stream_count:
+            count = self.main_stream_count(step)
+            edges = [index * global_size // count for index in range(count + 1)]
         else:
-            edges = [*range(0, total, self.width), total]
-        count = len(edges) - 1
-        parts = [
-            MicroBatch(index, range(edges[index], edges[index + 1])) for index in range(self.rank, count, self.ranks)
-        ]
-        if self.lockstep and len(parts) < math.ceil(count / self.ranks):
-            parts.append(MicroBatch(count + self.rank, range(edges[1]), filler=True))
-        return parts
+            edges = [*range(0, global_size, self.micro_batch_size), global_size]
+            count = len(edges) - 1
+        indices = range(self.group.rank, count, self.group.size)
+        micro_batches = [MicroBatch(index, range(edges[index], edges[index + 1])) for index in indices]
+        if self.lockstep and len(micro_batches) < math.ceil(count / self.group.size):
+            micro_batches.append(MicroBatch(count + self.group.rank, range(edges[1]), is_dummy=True))
+        return micro_batches

@@ -1,6 +1,6 @@
-"""Samples into a batch. Each keeps the sample's form: tuple, mapping or dataclass."""
+"""Collate functions, which make a batch of samples. Each keeps the sample's form: tuple, mapping or dataclass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -12,33 +12,66 @@ from torch.utils.data import default_collate
 from segue._utils import trees
 from segue.errors import InputError
 
+_Join = Callable[[list[Tensor], Hashable], Tensor]
+"""Makes one tensor of a field's tensors. It is also given the field's key."""
+
 
 def stack(samples: list[Any]) -> Any:
-    """Stacks tensors, arrays, numbers and images. Anything else becomes a list."""
-    return _collate(samples, _stack, top=True)
+    """Stacks tensors, arrays, numbers and images. Anything else becomes a list.
+
+    Args:
+        samples: One micro-batch's samples, which Segue passes.
+
+    Example:
+        data: {train: {collate: stack}}
+    """
+    return _collate(samples, _stack_tensors, is_sample=True)
 
 
 def pad(samples: list[Any], value: float = 0, values: dict[Any, float] | None = None) -> Any:
-    """Like `stack`, after padding each tensor's end. `values` gives another fill by key or position."""
+    """Like `stack`, after padding the end of each tensor to the largest size in the micro-batch.
 
-    def padded(tensors: list[Tensor], key: Any) -> Tensor:
-        shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
-        batch = tensors[0].new_full((len(tensors), *shape), (values or {}).get(key, value))
+    Args:
+        samples: One micro-batch's samples, which Segue passes.
+        value: What to pad with.
+        values: Another fill for some fields, by key or position.
+
+    Example:
+        data: {train: {collate: {type: pad, values: {labels: -100}}}}
+    """
+    fills = values or {}
+
+    def pad_and_stack(tensors: list[Tensor], key: Hashable) -> Tensor:
+        shapes = [tensor.shape for tensor in tensors]
+        largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        batch = tensors[0].new_full((len(tensors), *largest), fills.get(key, value))
         for row, tensor in zip(batch, tensors, strict=True):
             row[tuple(map(slice, tensor.shape))] = tensor
         return batch
 
-    return _collate(samples, padded, top=True)
+    return _collate(samples, pad_and_stack, is_sample=True)
 
 
 def ragged(samples: list[Any], keys: list[Any] | None = None) -> Any:
-    """Like `stack`, but the fields at these keys or positions stay lists. By default, all but the first do."""
-    fields = [trees.branches(sample) for sample in samples]
-    if fields[0] is None:
+    """Like `stack`, but some fields stay lists with one item for each sample.
+
+    Args:
+        samples: One micro-batch's samples, which Segue passes.
+        keys: The keys or positions of the fields that stay lists. By default, all but the first do.
+
+    Example:
+        data: {train: {collate: {type: ragged, keys: [boxes]}}}
+    """
+    fields_by_sample = [trees.branches(sample) for sample in samples]
+    first_fields = fields_by_sample[0]
+    if first_fields is None:
         return samples
-    kept = list(fields[0])[1:] if keys is None else keys
-    columns = {key: [each[key] for each in fields if each] for key in fields[0]}
-    return trees.rebuild(samples[0], {k: v if k in kept else _collate(v, _stack, k) for k, v in columns.items()})
+    ragged_keys = list(first_fields)[1:] if keys is None else keys
+    batch = {}
+    for key in first_fields:
+        column = [fields[key] for fields in fields_by_sample if fields]
+        batch[key] = column if key in ragged_keys else _collate(column, _stack_tensors, key)
+    return trees.rebuild(samples[0], batch)
 
 
 def image_to_tensor(image: Image.Image) -> Tensor:
@@ -47,7 +80,8 @@ def image_to_tensor(image: Image.Image) -> Tensor:
     return pixels / 255 if pixels.dtype == torch.uint8 else pixels.float()
 
 
-def _collate(column: list[Any], join: Callable[[list[Tensor], Any], Tensor], key: Any = None, top: bool = False) -> Any:
+def _collate(column: list[Any], join: _Join, key: Hashable = None, is_sample: bool = False) -> Any:
+    """`column` has one item from each sample. A list of numbers is a tensor, unless it is the whole sample."""
     first = column[0]
     if isinstance(first, Tensor):
         return join(column, key)
@@ -57,21 +91,29 @@ def _collate(column: list[Any], join: Callable[[list[Tensor], Any], Tensor], key
         return join([image_to_tensor(image) for image in column], key)
     if isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc":
         return join([torch.from_numpy(np.array(array)) for array in column], key)
-    if isinstance(first, list) and not top and all(isinstance(leaf, int | float) for leaf in trees.leaves(first[:1])):
+    if isinstance(first, list) and not is_sample and _starts_with_numbers(first):
         return join([torch.tensor(numbers) for numbers in column], key)
-    if type(first) is tuple and all(type(sample) is tuple and len(sample) == len(first) for sample in column):
+    if type(first) is tuple and all(type(item) is tuple and len(item) == len(first) for item in column):
+        # The commonest sample takes a quicker way than the general one below.
         return tuple(_collate(list(field), join, place) for place, field in enumerate(zip(*column, strict=True)))
-    fields = [trees.branches(sample) or {} for sample in column]
-    if not fields[0]:
+
+    fields_by_sample = [trees.branches(item) or {} for item in column]
+    keys = fields_by_sample[0].keys()
+    if not keys:
         return column
-    if any(each.keys() != fields[0].keys() for each in fields):
+    if any(fields.keys() != keys for fields in fields_by_sample):
         raise InputError(
             "the samples of a batch differ in their keys or lengths; set `collate` to `ragged` or your own"
         )
-    return trees.rebuild(first, {name: _collate([each[name] for each in fields], join, name) for name in fields[0]})
+    batch = {name: _collate([fields[name] for fields in fields_by_sample], join, name) for name in keys}
+    return trees.rebuild(first, batch)
 
 
-def _stack(tensors: list[Tensor], key: Any) -> Tensor:
+def _starts_with_numbers(items: list[object]) -> bool:
+    return all(isinstance(leaf, int | float) for leaf in trees.leaves(items[:1]))
+
+
+def _stack_tensors(tensors: list[Tensor], key: Hashable) -> Tensor:
     try:
         return default_collate(tensors)
     except RuntimeError:

@@ -1,153 +1,204 @@
 """The stream of a dataset with indices. Its position is arithmetic on the step, so seeking loads nothing."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
+from segue import protocols
 from segue._utils.randomness import reseed
 from segue._utils.seeds import derive, nth
-from segue.data import datasets
-from segue.data.batches import Batch, Cut
+from segue.data import datasets, wrappers
+from segue.data.batches import Batch, BatchSplitter, RowNumbers
 from segue.data.collation import stack
 from segue.data.pipeline import Pipeline
 from segue.data.workers import Workers
+from segue.data.wrappers import AnyDataset
 from segue.errors import InputError, SegueError
+from segue.protocols import State
 
 
 @dataclass(slots=True)
-class _Job:
+class BatchRequest:
+    """All that a worker needs to load one step's batch."""
+
     batch: Batch
     indices: np.ndarray
-    sample_seed: int
-    position: int
+    """For each row of the global batch, the sample's index in the dataset."""
+    epoch_seed: int
+    position_in_epoch: int
 
 
 class _Reader:
-    """The part that runs in the workers."""
+    """Loads the batches that are asked of it. It is the part of a stream that runs in the workers."""
 
-    def __init__(self, dataset: Any, pipeline: Pipeline) -> None:
-        self.dataset, self.pipeline, self.epoch = dataset, pipeline, -1
-        plain = not pipeline.transforms and pipeline.collate is stack
-        self.gather = datasets.gather_of(dataset) if plain else None
+    def __init__(self, dataset: AnyDataset, pipeline: Pipeline) -> None:
+        self._dataset = dataset
+        self._pipeline = pipeline
+        self._members = [protocols.ask(protocols.Dataset, member) for member in wrappers.members(dataset)]
+        self._epoch = -1
+        needs_single_samples = pipeline.transforms or pipeline.collate is not stack
+        self._get_batch = None if needs_single_samples else wrappers.find_get_batch(dataset)
 
-    def __getitem__(self, job: _Job) -> Batch | SegueError:
+    def __getitem__(self, request: BatchRequest) -> Batch | SegueError:
+        """DataLoader calls this. It would wrap a raised error in its own text, so the error is returned."""
         try:
-            return self.read(job)
+            return self.read(request)
         except SegueError as error:
             return error
 
-    def read(self, job: _Job) -> Batch:
-        if job.batch.epoch != self.epoch:
-            self.epoch = job.batch.epoch
-            for member in datasets.members(self.dataset):
-                if hasattr(member, "set_epoch"):
-                    member.set_epoch(self.epoch)
-        gather = partial(self._gather, job.indices) if self.gather and not self.pipeline.observer else None
-        return self.pipeline.fill(job.batch, partial(self._sample, job), gather)
+    def read(self, request: BatchRequest) -> Batch:
+        if request.batch.epoch != self._epoch:
+            self._epoch = request.batch.epoch
+            for member in self._members:
+                if member.set_epoch:
+                    member.set_epoch(self._epoch)
+        at_once = self._get_batch and not self._pipeline.observer
+        batch_at = partial(self._batch_at, request.indices) if at_once else None
+        return self._pipeline.fill(request.batch, partial(self._sample_at, request), batch_at)
 
-    def _gather(self, indices: np.ndarray, rows: range | list[int]) -> Any:
-        assert self.gather
-        return self.gather(indices[rows.start : rows.stop] if isinstance(rows, range) else indices[rows])
+    def _batch_at(self, indices: np.ndarray, rows: RowNumbers) -> Any:
+        assert self._get_batch
+        return self._get_batch(indices[rows.start : rows.stop] if isinstance(rows, range) else indices[rows])
 
-    def _sample(self, job: _Job, row: int) -> Any:
-        seed = nth(job.sample_seed, job.position + row)
-        return self.pipeline.sample(self.dataset, job.indices.item(row), seed, self._name)
+    def _sample_at(self, request: BatchRequest, row: int) -> Any:
+        seed = nth(request.epoch_seed, request.position_in_epoch + row)
+        return self._pipeline.load_sample(self._dataset, request.indices.item(row), seed, self._describe_sample)
 
-    def _name(self, index: int) -> str:
-        member, inner = datasets.locate(self.dataset, index)
+    def _describe_sample(self, index: int) -> str:
+        member, inner_index = wrappers.locate(self._dataset, index)
         files = datasets.files_of(member)
-        return f"sample {inner} ({files[inner]})" if files else f"sample {inner}"
+        return f"sample {inner_index} ({files[inner_index]})" if files else f"sample {inner_index}"
 
 
-class _Jobs:
+class _Requests:
     """The DataLoader's sampler. One run of it crosses epochs, so workers prefetch across them."""
 
     def __init__(self, stream: "IndexedStream") -> None:
-        self.stream, self.steps = stream, range(0)
+        self.steps = range(0)
+        self._stream = stream
 
-    def __iter__(self) -> Iterator[_Job]:
-        return map(self.stream.job, self.steps)
+    def __iter__(self) -> Iterator[BatchRequest]:
+        return map(self._stream.request_for, self.steps)
 
 
 class IndexedStream:
     def __init__(
-        self, dataset: Any, sampler: Any, pipeline: Pipeline, cut: Cut, seed: int, drop_last: bool, workers: int
+        self,
+        dataset: AnyDataset,
+        sampler: Iterable[int],
+        pipeline: Pipeline,
+        splitter: BatchSplitter,
+        seed: int,
+        drop_last: bool = False,
+        workers: int = 0,
     ) -> None:
-        self.dataset, self.sampler, self.pipeline, self.cut, self.seed = dataset, sampler, pipeline, cut, seed
+        self.dataset = dataset
+        self.pipeline = pipeline
+        self.splitter = splitter
+        self.seed = seed
+        self._sampler = sampler
+        self._sampler_offers = protocols.ask(protocols.Sampler, sampler)
         self._orders: dict[int, tuple[np.ndarray, int]] = {}
-        self.size = datasets.length_of(sampler) or len(self._order(0))
-        self.steps_per_epoch: int = (math.floor if drop_last else math.ceil)(self.size / cut.batch_size)
+        """For the current epoch, its order of indices and the seed of its samples."""
+
+        self.samples_per_epoch = datasets.length_of(sampler) or len(self._draw_order(0))
+        rounding = math.floor if drop_last else math.ceil
+        self.steps_per_epoch: int = rounding(self.samples_per_epoch / splitter.batch_size)
         if not self.steps_per_epoch:
             raise InputError(
-                f"its {self.size} samples do not fill one batch of {cut.batch_size}, and short ones are dropped"
+                f"its {self.samples_per_epoch} samples do not fill one batch of {splitter.batch_size}, "
+                "and short ones are dropped"
             )
-        self._reader, self._jobs = _Reader(dataset, pipeline), _Jobs(self)
-        pinned = pipeline.device.type == "cuda"
-        options = {"sampler": self._jobs, "persistent_workers": True, "pin_memory": pinned}
-        self._workers = Workers(self._reader, workers, **options) if workers else None
+
+        self._reader = _Reader(dataset, pipeline)
+        self._requests = _Requests(self)
+        self._workers: Workers | None = None
+        if workers:
+            pin = pipeline.device.type == "cuda"
+            self._workers = Workers(
+                self._reader, workers, sampler=self._requests, persistent_workers=True, pin_memory=pin
+            )
 
     def batches(self, start: int, stop: int) -> Iterator[Batch]:
-        self._jobs.steps = range(start, stop)
-        if self._workers and self.cut.parts_at:
-            return map(self.pipeline.finish, map(self._cut_as_main, self._jobs.steps, self._workers))
-        return map(self.pipeline.finish, self._workers or map(self._reader.read, self._jobs))
-
-    def _cut_as_main(self, step: int, batch: Batch) -> Batch:
-        """Workers read ahead, before an iterable main stream knows that its batch is short."""
-        assert self.cut.parts_at
-        return batch if batch.cut_into == self.cut.parts_at(step) else self._reader.read(self.job(step))
+        self._requests.steps = range(start, stop)
+        loaded: Iterable[Batch]
+        if not self._workers:
+            loaded = map(self._reader.read, self._requests)
+        elif self.splitter.main_stream_count:
+            loaded = map(self._split_like_main_stream, self._requests.steps, self._workers)
+        else:
+            loaded = self._workers
+        return map(self.pipeline.finish, loaded)
 
     def one_pass(self) -> Iterator[Batch]:
         return self.batches(0, self.steps_per_epoch)
 
-    def parts_at(self, step: int) -> int:
-        position = step % self.steps_per_epoch * self.cut.batch_size
-        return self.cut.count(min(self.cut.batch_size, self.size - position))
+    def micro_batch_count(self, step: int) -> int:
+        position = step % self.steps_per_epoch * self.splitter.batch_size
+        return self.splitter.count(min(self.splitter.batch_size, self.samples_per_epoch - position))
 
-    def job(self, step: int) -> _Job:
-        epoch, within = divmod(step, self.steps_per_epoch)
+    def request_for(self, step: int) -> BatchRequest:
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         if epoch not in self._orders:
-            # Workers may be an epoch ahead of the step.
-            self._orders = dict(list(self._orders.items())[-1:]) if hasattr(self.sampler, "state_dict") else {}
-            self._orders[epoch] = self._order(epoch), derive(self.seed, "samples", epoch)
-            if (given := len(self._orders[epoch][0])) != self.size:
-                raise InputError(f"{self.pipeline.name}.sampler: gave {given} indices, not its length, {self.size}")
-        order, sample_seed = self._orders[epoch]
-        position = within * self.cut.batch_size
-        indices = order[position : position + self.cut.batch_size]
-        batch = Batch(self.cut(len(indices), step), len(indices), epoch, nth(self.seed, step))
-        batch.cut_into = self.cut.parts_at(step) if self.cut.parts_at else None
-        return _Job(batch, indices, sample_seed, position)
+            self._start_epoch(epoch)
+        order, epoch_seed = self._orders[epoch]
+        position = step_in_epoch * self.splitter.batch_size
+        indices = order[position : position + self.splitter.batch_size]
+        batch = Batch(self.splitter.split(len(indices), step), len(indices), epoch, nth(self.seed, step))
+        if self.splitter.main_stream_count:
+            batch.split_into = self.splitter.main_stream_count(step)
+        return BatchRequest(batch, indices, epoch_seed, position)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """Empty unless the sampler has state, since then its order cannot be drawn again."""
-        return (
-            {"sampler": self.sampler.state_dict(), "orders": self._orders}
-            if hasattr(self.sampler, "state_dict")
-            else {}
-        )
+        if not self._sampler_offers.state_dict:
+            return {}
+        return {"sampler": self._sampler_offers.state_dict(), "orders": self._orders}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state and hasattr(self.sampler, "load_state_dict"):
-            self.sampler.load_state_dict(state["sampler"])
-            self._orders = {epoch: each for epoch, each in state["orders"].items() if len(each[0]) == self.size}
+    def load_state_dict(self, state: State) -> None:
+        if state and self._sampler_offers.load_state_dict:
+            self._sampler_offers.load_state_dict(state["sampler"])
+            self._orders = {
+                epoch: (order, seed)
+                for epoch, (order, seed) in state["orders"].items()
+                if len(order) == self.samples_per_epoch
+            }
 
     def close(self) -> None:
         if self._workers:
             self._workers.close()
 
-    def _order(self, epoch: int) -> np.ndarray:
+    def _split_like_main_stream(self, step: int, batch: Batch) -> Batch:
+        """Workers read ahead, before an iterable main stream knows that its batch is short. It is then read again."""
+        assert self.splitter.main_stream_count
+        if batch.split_into == self.splitter.main_stream_count(step):
+            return batch
+        return self._reader.read(self.request_for(step))
+
+    def _start_epoch(self, epoch: int) -> None:
+        # Workers may be an epoch ahead of the step, and a checkpoint then needs the order before this one too.
+        kept = list(self._orders.items())[-1:] if self._sampler_offers.state_dict else []
+        order = self._draw_order(epoch)
+        if len(order) != self.samples_per_epoch:
+            raise InputError(
+                f"{self.pipeline.name}.sampler: gave {len(order)} indices, not its length, {self.samples_per_epoch}"
+            )
+        self._orders = dict(kept) | {epoch: (order, derive(self.seed, "samples", epoch))}
+
+    def _draw_order(self, epoch: int) -> np.ndarray:
+        offers = self._sampler_offers
         seed = derive(self.seed, "order", epoch)
         reseed(seed)
-        if hasattr(self.sampler, "set_epoch"):
-            self.sampler.set_epoch(epoch)
-        elif hasattr(getattr(self.sampler, "generator", None), "manual_seed"):
-            self.sampler.generator.manual_seed(seed)
-        order = self.sampler.order() if callable(getattr(self.sampler, "order", None)) else list(self.sampler)
+        if offers.set_epoch:
+            offers.set_epoch(epoch)
+        elif isinstance(offers.generator, torch.Generator):
+            offers.generator.manual_seed(seed)
+        order = offers.order() if callable(offers.order) else list(self._sampler)
         if len(order) and np.ndim(order[0]):
             raise InputError(f"{self.pipeline.name}.sampler: must give single indices; Segue makes the batches")
         return np.asarray(order, dtype=np.int64)

@@ -5,20 +5,26 @@ import math
 import pickle
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from segue import dist
+from segue import protocols
 from segue._utils.notices import say
 from segue._utils.seeds import derive, nth
-from segue.data.batches import Batch, Cut, MicroBatch
+from segue.data.batches import Batch, BatchSplitter, MicroBatch
 from segue.data.datasets import length_of
 from segue.data.pipeline import Pipeline
-from segue.data.shards import Block, Mark, Shards, asks_for, has_exact_state
+from segue.data.self_splitting import SelfSplitting, detect_self_splitting
+from segue.data.shards import Block, ShardPosition, ShardReader, has_exact_state
 from segue.data.workers import Workers
+from segue.data.wrappers import AnyDataset
 from segue.errors import InputError
+from segue.protocols import State
 
-_Item = tuple[Any, int, int]
-"""A sample, its shard and its position there."""
+
+class _Item(NamedTuple):
+    sample: Any
+    shard: int
+    position_in_shard: int
 
 
 class IterableStream:
@@ -26,40 +32,46 @@ class IterableStream:
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: AnyDataset,
         pipeline: Pipeline,
-        cut: Cut,
+        splitter: BatchSplitter,
         seed: int,
         drop_last: bool,
         workers: int,
-        shards: int | str,
-        limit: int | None,
+        shards: int | Literal["self"],
+        sample_limit: int | None,
     ) -> None:
-        self.dataset, self.pipeline, self.cut, self.seed = dataset, pipeline, cut, seed
-        self.drop_last, self.limit = drop_last, limit
-        by_worker, by_rank = (True, True) if shards == "self" else asks_for(dataset)
-        self.by_worker, self.by_rank = by_worker, by_rank and cut.ranks > 1
-        self.shards = max(workers, 1) if by_worker else int(shards) if hasattr(dataset, "shard") else 1
-        fitting = [count for count in range(1, workers + 1) if not count % self.shards or not self.shards % count]
-        self.workers = max(fitting, default=0)
-        if self.by_rank and (cut.parts_at or any(transform.mixes for transform in pipeline.batch_transforms)):
-            raise InputError("a dataset that splits itself by rank can neither mix samples nor be a further stream")
-        if self.by_rank and cut.batch_size < cut.ranks:
-            raise InputError("a dataset that splits itself by rank needs a batch_size of at least one per process")
-        sizes = [size for size in (length_of(dataset), limit) if size is not None]
-        rounding = math.floor if drop_last else math.ceil
-        self.steps_per_epoch = max(rounding(min(sizes) / cut.batch_size), 1) if sizes and length_of(dataset) else None
-        self._pool: Workers | None = None
-        self._filler: list[_Item] = []
-        self._latest: dict[int, int] = {}
+        self.dataset = dataset
+        self.pipeline = pipeline
+        self.splitter = splitter
+        self.seed = seed
+        self._group = splitter.group
+        self._drop_last = drop_last
+        self._sample_limit = sample_limit
+
+        splitting = SelfSplitting(by_worker=True, by_rank=True) if shards == "self" else detect_self_splitting(dataset)
+        self._splits_by_worker = splitting.by_worker
+        self.splits_by_rank = splitting.by_rank and self._group.size > 1
+        if self.splits_by_rank:
+            self._check_splitting_by_rank()
+        if splitting.by_worker:
+            self._shard_count = max(workers, 1)
+        else:
+            self._shard_count = int(shards) if protocols.ask(protocols.Dataset, dataset).shard else 1
+        self._worker_count = _usable_workers(workers, self._shard_count)
+        self.steps_per_epoch = self._count_steps()
+
+        self._workers: Workers | None = None
+        self._dummy_items: list[_Item] = []
+        self._latest_size_by_step: dict[int, int] = {}
         self._start_pass(0)
 
     def batches(self, start: int, stop: int) -> Iterator[Batch]:
         for step in range(start, stop):
-            batch = self._next(step)
-            if batch is None and self._taken:
+            batch = self._next_batch(step)
+            if batch is None and self._samples_taken:
                 self._start_pass(self._epoch + 1)
-                batch = self._next(step)
+                batch = self._next_batch(step)
             if batch is None:
                 raise InputError(f"{self.pipeline.name}: pass {self._epoch + 1} over the dataset gave no batch")
             yield batch
@@ -67,108 +79,178 @@ class IterableStream:
     def one_pass(self) -> Iterator[Batch]:
         self._start_pass(0)
         step = 0
-        while batch := self._next(step):
+        while batch := self._next_batch(step):
             yield batch
             step += 1
 
-    def parts_at(self, step: int) -> int:
-        """A guess for a step still to be read, since a pass's short last batch shows only when it comes."""
-        return self.cut.count(self._latest.get(step, self.cut.batch_size))
+    def micro_batch_count(self, step: int) -> int:
+        """For a step that is still to be read, this assumes a full batch. A short one shows only when it comes."""
+        return self.splitter.count(self._latest_size_by_step.get(step, self.splitter.batch_size))
 
-    def state_dict(self) -> dict[str, Any]:
-        own = {"turn": self._turn, "marks": [vars(mark).copy() for mark in self._marks]}
-        return {"epoch": self._epoch, "taken": self._taken, "ranks": dist.all_gather(own) if self.by_rank else [own]}
+    def state_dict(self) -> State:
+        positions = {"turn": self._next_shard, "marks": [vars(position).copy() for position in self._positions]}
+        by_rank = self._group.all_gather(positions) if self.splits_by_rank else [positions]
+        return {"epoch": self._epoch, "taken": self._samples_taken, "ranks": by_rank}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        saved = len(state["ranks"]), len(state["ranks"][0]["marks"])
-        if saved != (self.cut.ranks if self.by_rank else 1, self.shards):
+    def load_state_dict(self, state: State) -> None:
+        saved_ranks = len(state["ranks"])
+        saved_shards = len(state["ranks"][0]["marks"])
+        ranks = self._group.size if self.splits_by_rank else 1
+        if saved_ranks != ranks or saved_shards != self._shard_count:
             raise InputError(
                 f"{self.pipeline.name}: this dataset's order depends on how it is split, so it resumes only as it was "
-                f"saved: on {saved[0]} process(es), with {saved[1]} worker(s) or shard(s)"
+                f"saved: on {saved_ranks} process(es), with {saved_shards} worker(s) or shard(s)"
             )
         self._start_pass(state["epoch"])
-        own = state["ranks"][self.cut.rank if self.by_rank else 0]
-        self._taken, self._turn, self._marks = state["taken"], own["turn"], [Mark(**mark) for mark in own["marks"]]
-        if self._taken and not has_exact_state(self.dataset):
-            say(f"{self.pipeline.name}: fast-forwarding {self._taken:,} samples; a `state_dict` would spare that")
+        positions = state["ranks"][self._group.rank if self.splits_by_rank else 0]
+        self._samples_taken = state["taken"]
+        self._next_shard = positions["turn"]
+        self._positions = [ShardPosition(**saved) for saved in positions["marks"]]
+        if self._samples_taken and not has_exact_state(self.dataset):
+            say(
+                f"{self.pipeline.name}: fast-forwarding {self._samples_taken:,} samples; "
+                "a `state_dict` would spare that"
+            )
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.close()
-            self._pool = None
+        if self._workers:
+            self._workers.close()
+            self._workers = None
+
+    def _check_splitting_by_rank(self) -> None:
+        if self.splitter.main_stream_count or self.pipeline.mixes:
+            raise InputError("a dataset that splits itself by rank can neither mix samples nor be a further stream")
+        if self.splitter.batch_size < self._group.size:
+            raise InputError("a dataset that splits itself by rank needs a batch_size of at least one per process")
+
+    def _count_steps(self) -> int | None:
+        length = length_of(self.dataset)
+        if not length:
+            return None
+        samples = min(length, self._sample_limit or length)
+        rounding = math.floor if self._drop_last else math.ceil
+        return max(rounding(samples / self.splitter.batch_size), 1)
 
     def _start_pass(self, epoch: int) -> None:
         self.close()
-        self._epoch, self._taken, self._turn = epoch, 0, 0
-        self._marks = [Mark() for _ in range(self.shards)]
-        self._source: Shards | None = None
+        self._epoch = epoch
+        self._samples_taken = 0
+        self._next_shard = 0
+        self._positions = [ShardPosition() for _ in range(self._shard_count)]
+        self._reader: ShardReader | None = None
 
-    def _open(self, share: int) -> Shards:
-        marks = [dataclasses.replace(mark) for mark in self._marks]
-        block_size, seed = math.ceil(share / self.shards), derive(self.seed, self._epoch)
-        source = Shards(self.dataset, self.pipeline, marks, block_size, seed, self._epoch, self.by_worker)
-        if self.workers:
-            self._pool = Workers(source, self.workers)
-            self._arrivals = (block for message in self._pool for block in pickle.loads(message))
-        self._readers = [source.blocks(shard) for shard in range(self.shards)]
-        self._waiting: list[deque[Block]] = [deque() for _ in range(self.shards)]
-        return source
+    def _open_reader(self, samples_per_step: int) -> ShardReader:
+        reader = ShardReader(
+            self.dataset,
+            self.pipeline,
+            positions=[dataclasses.replace(position) for position in self._positions],
+            block_size=math.ceil(samples_per_step / self._shard_count),
+            seed=derive(self.seed, self._epoch),
+            epoch=self._epoch,
+            splits_by_worker=self._splits_by_worker,
+        )
+        self._block_sources: list[Iterator[Block]]
+        """For each shard, where its next block comes from. Workers deliver those of all shards through one source."""
+        if self._worker_count:
+            self._workers = Workers(reader, self._worker_count)
+            arrivals = (block for message in self._workers for block in pickle.loads(message))
+            self._block_sources = [arrivals] * self._shard_count
+        else:
+            self._block_sources = [reader.blocks(shard) for shard in range(self._shard_count)]
+        self._queues: list[deque[Block]] = [deque() for _ in range(self._shard_count)]
+        return reader
 
     def _take(self, count: int) -> list[_Item]:
         items: list[_Item] = []
-        while len(items) < count and not all(mark.done for mark in self._marks):
-            shard, mark = self._turn, self._marks[self._turn]
-            if not mark.done:
-                waiting = self._waiting[shard]
-                while not waiting:
-                    arrived = next(self._arrivals if self.workers else self._readers[shard])
-                    self._waiting[arrived.shard].append(arrived)
-                block = waiting[0]
-                found = mark.used < len(block.samples)
-                if found:
-                    items.append((block.samples[mark.used], shard, block.start + mark.used))
-                    mark.used += 1
-                if mark.used >= len(block.samples):
-                    rest = mark.used - len(block.samples)
-                    self._marks[shard] = dataclasses.replace(waiting.popleft().after, used=rest)
-                if not found:
+        while len(items) < count and not all(position.done for position in self._positions):
+            if not self._positions[self._next_shard].done:
+                item = self._take_from(self._next_shard)
+                if item is None:
                     continue
-            self._turn = (shard + 1) % self.shards
+                items.append(item)
+            self._next_shard = (self._next_shard + 1) % self._shard_count
         return items
 
-    def _next(self, step: int) -> Batch | None:
-        cut = self.cut
-        wanted = cut.batch_size if self.limit is None else min(cut.batch_size, self.limit - self._taken)
-        share = len(range(cut.rank, wanted, cut.ranks)) if self.by_rank else wanted
-        source = self._source = self._source or self._open(max(share, 1))
-        items = self._take(share)
-        counts = dist.all_gather(len(items)) if self.by_rank else [len(items)]
-        total = sum(counts)
-        if not total or (self.drop_last and total < cut.batch_size):
+    def _take_from(self, shard: int) -> _Item | None:
+        """None if the shard's current block had nothing left. The shard has then moved on to its next block."""
+        queue = self._queues[shard]
+        while not queue:
+            arrived = next(self._block_sources[shard])
+            self._queues[arrived.shard].append(arrived)
+        block = queue[0]
+        position = self._positions[shard]
+        item = None
+        if position.used < len(block.samples):
+            item = _Item(block.samples[position.used], shard, block.start + position.used)
+            position.used += 1
+        if position.used >= len(block.samples):
+            # A position that was saved with larger blocks can lie beyond this one.
+            used_of_next_block = position.used - len(block.samples)
+            self._positions[shard] = dataclasses.replace(queue.popleft().position_after, used=used_of_next_block)
+        return item
+
+    def _next_batch(self, step: int) -> Batch | None:
+        """None at the end of a pass."""
+        wanted = self.splitter.batch_size
+        if self._sample_limit is not None:
+            wanted = min(wanted, self._sample_limit - self._samples_taken)
+        if self.splits_by_rank:
+            wanted = len(range(self._group.rank, wanted, self._group.size))
+        if self._reader is None:
+            self._reader = self._open_reader(max(wanted, 1))
+
+        items = self._take(wanted)
+        counts_by_rank = self._group.all_gather(len(items)) if self.splits_by_rank else [len(items)]
+        global_size = sum(counts_by_rank)
+        if not global_size or (self._drop_last and global_size < self.splitter.batch_size):
             return None
-        self._taken, self._latest = self._taken + total, {step: total}
-        if self.by_rank:
-            parts, by_row = self._cut_own(items, counts)
+        self._samples_taken += global_size
+        self._latest_size_by_step = {step: global_size}
+
+        if self.splits_by_rank:
+            micro_batches, items_by_row = self._split_own_items(items, counts_by_rank)
         else:
-            parts, by_row = cut(total, step), dict(enumerate(items))
-        batch = Batch(parts, total, self._epoch, nth(self.seed, step))
-        self.pipeline.fill(batch, lambda row: by_row[row][0] if self.workers else source.transformed(*by_row[row]))
+            micro_batches = self.splitter.split(global_size, step)
+            items_by_row = dict(enumerate(items))
+        batch = Batch(micro_batches, global_size, self._epoch, nth(self.seed, step))
+        self.pipeline.fill(batch, lambda row: self._transformed(items_by_row[row]))
         return self.pipeline.finish(batch)
 
-    def _cut_own(self, items: list[_Item], counts: list[int]) -> tuple[list[MicroBatch], dict[int, _Item]]:
-        """The processes' samples, one after the other, make the global batch."""
-        cut, first = self.cut, sum(counts[: self.cut.rank])
-        before = sum(map(cut.count, counts[: cut.rank]))
-        rows = range(first, first + len(items))
-        parts = [
-            MicroBatch(before + i, rows[i * cut.width : (i + 1) * cut.width]) for i in range(cut.count(len(items)))
+    def _transformed(self, item: _Item) -> Any:
+        assert self._reader
+        return item.sample if self._worker_count else self._reader.transform(*item)
+
+    def _split_own_items(
+        self, items: list[_Item], counts_by_rank: list[int]
+    ) -> tuple[list[MicroBatch], dict[int, _Item]]:
+        """For a dataset that splits itself by rank. The processes' samples, one after the other, make the batch."""
+        splitter = self.splitter
+        size = splitter.micro_batch_size
+        counts_before = counts_by_rank[: self._group.rank]
+        first_index = sum(map(splitter.count, counts_before))
+        rows = range(sum(counts_before), sum(counts_before) + len(items))
+        micro_batches = [
+            MicroBatch(first_index + number, rows[number * size : (number + 1) * size])
+            for number in range(splitter.count(len(items)))
         ]
-        self._filler = items[: cut.width] or self._filler
-        missing = cut.count(max(counts)) - len(parts) if cut.lockstep else 0
-        if missing and not self._filler:
+
+        self._dummy_items = items[:size] or self._dummy_items
+        missing = splitter.count(max(counts_by_rank)) - len(micro_batches) if splitter.lockstep else 0
+        if missing and not self._dummy_items:
             raise InputError(
-                f"{self.pipeline.name}: rank {cut.rank} has no samples, and this strategy needs some on each"
+                f"{self.pipeline.name}: rank {self._group.rank} has no samples, and this strategy needs some on each"
             )
-        spare = parts[0].rows if parts else range(min(len(self._filler), sum(counts)))
-        parts += [MicroBatch(sum(counts), spare, filler=True) for _ in range(missing)]
-        return parts, dict(zip(rows, items, strict=True)) if items else dict(enumerate(self._filler))
+        global_size = sum(counts_by_rank)
+        if items:
+            dummy_rows = micro_batches[0].rows
+            items_by_row = dict(zip(rows, items, strict=True))
+        else:
+            dummy_rows = range(min(len(self._dummy_items), global_size))
+            items_by_row = dict(enumerate(self._dummy_items))
+        micro_batches += [MicroBatch(global_size, dummy_rows, is_dummy=True) for _ in range(missing)]
+        return micro_batches, items_by_row
+
+
+def _usable_workers(wanted: int, shards: int) -> int:
+    """The most workers, up to those wanted, that divide the shards evenly or that the shards divide."""
+    return max((count for count in range(1, wanted + 1) if count % shards == 0 or shards % count == 0), default=0)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,8 +10,8 @@ import torch
 from segue._utils import trees
 from segue._utils.randomness import reseed
 from segue._utils.seeds import derive, nth
-from segue.data.batches import Batch, MicroBatch
-from segue.data.transforms import Applied, Rows
+from segue.data.batches import Batch, MicroBatch, RowNumbers
+from segue.data.transforms import Rows, WrappedTransform
 from segue.errors import InputError, SegueError, describe
 
 # What decoders raise for a bad file. Any other exception is a bug, and is never skipped.
@@ -21,25 +20,39 @@ UNREADABLE = (OSError, ValueError, EOFError, SyntaxError, InputError)
 
 @dataclass
 class Unreadable:
+    """Stands in for a sample that failed to load."""
+
     reason: str
 
 
 @dataclass
 class Pipeline:
     name: str
-    transforms: list[Applied]
+    """The split's key path, such as `data.train`."""
+    transforms: list[WrappedTransform]
     collate: Callable[[list[Any]], Any]
-    batch_transforms: list[Applied]
+    batch_transforms: list[WrappedTransform]
     device: torch.device
     skip_unreadable: bool = False
-    observer: Callable[[str, Any], None] | None = None
+    observer: Callable[[str, object], None] | None = None
     """Sees every intermediate result, with the key path of the component that made it."""
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A worker that is not forked is sent no batch transform: it runs none, and they may hold device tensors."""
-        return vars(self) | {"batch_transforms": [SimpleNamespace(mixes=each.mixes) for each in self.batch_transforms]}
+    def __post_init__(self) -> None:
+        self.mixes = any(transform.mixes for transform in self.batch_transforms)
 
-    def sample(self, samples: Any, index: int, seed: int, name: Callable[[int], str]) -> Any:
+    def __getstate__(self) -> dict[str, object]:
+        """A worker that is not forked is sent no batch transform: it runs none, and they may hold device tensors."""
+        return vars(self) | {"batch_transforms": []}
+
+    def named_transforms(self) -> dict[str, object]:
+        """The user's transforms and batch transforms, by key path."""
+        named: dict[str, object] = {}
+        for key, transforms in (("transforms", self.transforms), ("batch_transforms", self.batch_transforms)):
+            for position, wrapped in enumerate(transforms):
+                named[f"{self.name}.{key}.{position}"] = wrapped.transform
+        return named
+
+    def load_sample(self, samples: Any, index: int, seed: int, describe_sample: Callable[[int], str]) -> Any:
         """Read and transform one sample under its own seed."""
         reseed(seed)
         source = "dataset"
@@ -53,7 +66,7 @@ class Pipeline:
                 if self.observer:
                     self.observer(f"{self.name}.{source}", sample)
         except Exception as error:
-            reason = f"{self.name}.{source}: {name(index)}: {describe(error)}"
+            reason = f"{self.name}.{source}: {describe_sample(index)}: {describe(error)}"
             if source != "dataset" or not isinstance(error, UNREADABLE):
                 raise SegueError(reason) from error
             if self.skip_unreadable:
@@ -61,66 +74,76 @@ class Pipeline:
             raise InputError(f"{reason}\nTo leave such samples out, set {self.name}.skip_unreadable=true") from error
         return sample
 
-    def needed(self, rows: range | list[int], total: int) -> range | list[int]:
+    def rows_to_load(self, rows: RowNumbers, global_size: int) -> RowNumbers:
         """These rows of a global batch, and the partners that a batch transform mixes in."""
-        mixes = any(transform.mixes for transform in self.batch_transforms)
-        return sorted({*rows, *(total - 1 - row for row in rows)}) if mixes else rows
+        if not self.mixes:
+            return rows
+        partners = [global_size - 1 - row for row in rows]
+        return sorted({*rows, *partners})
 
-    def fill(self, batch: Batch, sample_at: Callable[[int], Any], gather: Callable[[Any], Any] | None = None) -> Batch:
-        """Give each micro-batch its data."""
-        for part in batch.parts:
-            part.loaded = self.needed(part.rows, batch.total)
-            if gather:
+    def fill(
+        self, batch: Batch, sample_at: Callable[[int], Any], batch_at: Callable[[RowNumbers], Any] | None = None
+    ) -> Batch:
+        """Give each micro-batch its data: at once if there is a `batch_at`, or row by row. Workers do this part."""
+        for micro_batch in batch.micro_batches:
+            micro_batch.loaded_rows = self.rows_to_load(micro_batch.rows, batch.global_size)
+            if batch_at:
                 try:
-                    part.data = gather(part.loaded)
+                    micro_batch.data = batch_at(micro_batch.loaded_rows)
                     continue
                 except UNREADABLE:
-                    pass  # One by one, the culprit is named or skipped.
+                    pass  # Row by row, the culprit is named or skipped.
             with one_thread():
-                self._collate(batch, part, {row: sample_at(row) for row in part.loaded})
+                samples = {row: sample_at(row) for row in micro_batch.loaded_rows}
+                if self.skip_unreadable:
+                    _drop_unreadable(batch, micro_batch, samples)
+                if micro_batch.rows:
+                    self._collate(batch, micro_batch, samples)
         return batch
 
-    def _collate(self, batch: Batch, part: MicroBatch, samples: dict[int, Any]) -> None:
-        if self.skip_unreadable:
-            lost = [row for row, sample in samples.items() if isinstance(sample, Unreadable)]
-            batch.skipped += [samples[row].reason for row in lost if row in part.rows and not part.filler]
-            part.rows = [row for row in part.rows if row not in lost]
-            part.loaded = [row for row in part.loaded if row not in lost]
-        if not part.rows:
-            return
-        reseed(derive(batch.seed, "collate", part.index))
+    def finish(self, batch: Batch) -> Batch:
+        """Move to the device and run the batch transforms. The main process does this part."""
+        batch.micro_batches = [micro_batch for micro_batch in batch.micro_batches if micro_batch.rows]
+        for micro_batch in batch.micro_batches:
+            if self.device.type != "cpu":
+                micro_batch.data = trees.to_device(micro_batch.data, self.device)
+            if self.batch_transforms:
+                self._run_batch_transforms(batch, micro_batch)
+        return batch
+
+    def _collate(self, batch: Batch, micro_batch: MicroBatch, samples: dict[int, Any]) -> None:
+        reseed(derive(batch.seed, "collate", micro_batch.index))
         try:
-            part.data = self.collate([samples[row] for row in part.loaded])
+            micro_batch.data = self.collate([samples[row] for row in micro_batch.loaded_rows])
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from error
         if self.observer:
-            self.observer(f"{self.name}.collate", part.data)
+            self.observer(f"{self.name}.collate", micro_batch.data)
 
-    def finish(self, batch: Batch) -> Batch:
-        """Move to the device and run the batch transforms. This is the part that the main process does."""
-        batch.parts = [part for part in batch.parts if part.rows]
-        for part in batch.parts:
-            if self.device.type != "cpu":
-                part.data = trees.to_device(part.data, self.device)
-            if self.batch_transforms:
-                self._transform(batch, part)
-        return batch
-
-    def _transform(self, batch: Batch, part: MicroBatch) -> None:
-        loaded = part.loaded
+    def _run_batch_transforms(self, batch: Batch, micro_batch: MicroBatch) -> None:
+        loaded = micro_batch.loaded_rows
         rows = None
         for position, transform in enumerate(self.batch_transforms):
             if transform.takes_rows and rows is None:
                 index = torch.arange(loaded.start, loaded.stop) if isinstance(loaded, range) else torch.tensor(loaded)
-                rows = Rows(index, batch.total, self.device)
+                rows = Rows(index, batch.global_size, self.device)
             if transform.draws:
-                seed = nth(batch.seed, position)
-                reseed(seed if transform.takes_rows else nth(seed, part.index), self.device)
-            part.data = transform(part.data, rows)
+                step_seed = nth(batch.seed, position)
+                reseed(step_seed if transform.takes_rows else nth(step_seed, micro_batch.index), self.device)
+            micro_batch.data = transform(micro_batch.data, rows)
             if self.observer:
-                self.observer(f"{self.name}.batch_transforms.{position}", part.data)
-        if len(loaded) != len(part.rows):
-            part.data = trees.take(part.data, [loaded.index(row) for row in part.rows], len(loaded))
+                self.observer(f"{self.name}.batch_transforms.{position}", micro_batch.data)
+        if len(loaded) != len(micro_batch.rows):
+            without_partners = [loaded.index(row) for row in micro_batch.rows]
+            micro_batch.data = trees.take(micro_batch.data, without_partners, len(loaded))
+
+
+def _drop_unreadable(batch: Batch, micro_batch: MicroBatch, samples: dict[int, Any]) -> None:
+    lost = [row for row, sample in samples.items() if isinstance(sample, Unreadable)]
+    if not micro_batch.is_dummy:
+        batch.unreadable += [samples[row].reason for row in lost if row in micro_batch.rows]
+    micro_batch.rows = [row for row in micro_batch.rows if row not in lost]
+    micro_batch.loaded_rows = [row for row in micro_batch.loaded_rows if row not in lost]
 
 
 @contextmanager

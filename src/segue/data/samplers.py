@@ -1,7 +1,7 @@
-"""The order of one epoch.
+"""Samplers, which give the order of one epoch.
 
 A sampler is any iterable of indices with a length. It draws from the global generators, which are seeded for each
-epoch. One with an `order` method hands over the whole epoch as an array, which is faster.
+epoch. If it has an `order` method, that hands over the whole epoch as an array, which is faster.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,14 @@ from segue.errors import InputError
 
 
 class Sequential(Sampler[int]):
-    """The dataset's own order."""
+    """The dataset's own order.
+
+    Args:
+        dataset: The split's dataset, which Segue passes.
+
+    Example:
+        data: {train: {sampler: sequential}}
+    """
 
     def __init__(self, dataset: Any) -> None:
         self.size = len(dataset)
@@ -32,86 +39,151 @@ class Sequential(Sampler[int]):
 
 
 class Shuffled(Sequential):
-    """Every sample once, in a new order each epoch."""
+    """Every sample once, in a new order each epoch.
+
+    Args:
+        dataset: The split's dataset, which Segue passes.
+
+    Example:
+        data: {train: {sampler: shuffled}}
+    """
 
     def order(self) -> np.ndarray:
         return np.random.permutation(self.size)
 
 
 class Weighted(Sequential):
-    """Draws with replacement, in proportion to one weight per sample."""
+    """Draws with replacement, in proportion to one weight per sample.
+
+    Args:
+        dataset: The split's dataset, which Segue passes.
+        weights: One for each sample.
+        samples: Draws per epoch. By default, as many as the dataset has samples.
+
+    Example:
+        data: {train: {subset: 3, sampler: {type: weighted, weights: [1, 1, 4], samples: 100}}}
+    """
 
     def __init__(self, dataset: Any, weights: list[NonNegativeFloat], samples: PositiveInt | None = None) -> None:
-        chances = np.asarray(weights, dtype=np.float64)
-        if len(chances) != len(dataset) or not chances.sum() > 0:
-            raise InputError(f"needs {len(dataset)} weights, one per sample and not all zero, but got {len(chances)}")
-        self.chances, self.size = chances / chances.sum(), samples or len(dataset)
+        values = np.asarray(weights, dtype=np.float64)
+        if len(values) != len(dataset) or not values.sum() > 0:
+            raise InputError(f"needs {len(dataset)} weights, one per sample and not all zero, but got {len(values)}")
+        self.probabilities = values / values.sum()
+        self.size = samples or len(dataset)
 
     def order(self) -> np.ndarray:
-        return np.random.choice(len(self.chances), self.size, p=self.chances)
+        return np.random.choice(len(self.probabilities), self.size, p=self.probabilities)
 
 
 class ClassBalanced(Weighted):
-    """Draws with replacement, so that every class is equally likely."""
+    """Draws with replacement, so that every class is equally likely.
+
+    Args:
+        dataset: The split's dataset, which Segue passes. It needs `targets`.
+        samples: Draws per epoch. By default, as many as the dataset has samples.
+
+    Example:
+        data: {train: {sampler: class_balanced}}
+    """
 
     def __init__(self, dataset: Any, samples: PositiveInt | None = None) -> None:
-        _, classes, counts = np.unique(_labels(dataset), return_inverse=True, return_counts=True)
+        _, classes, counts = np.unique(_required_labels(dataset), return_inverse=True, return_counts=True)
         super().__init__(dataset, (1 / counts[classes]).tolist(), samples)
 
 
 class Identities(Sequential):
-    """Batches of P identities with K samples each, where K is `per_identity` and P is `batch_size / K`."""
+    """Batches of P identities with K samples each, where K is `per_identity` and P is `batch_size / K`.
+
+    Args:
+        dataset: The split's dataset, which Segue passes. Its `targets` are the identities.
+        batch_size: The split's, which Segue passes.
+        per_identity: Samples of each identity in a batch. An identity that has fewer repeats them.
+
+    Example:
+        data: {train: {batch_size: 32, sampler: {type: identities, per_identity: 4}}}
+    """
 
     def __init__(self, dataset: Any, batch_size: int, per_identity: PositiveInt = 4) -> None:
-        labels = _labels(dataset)
+        labels = _required_labels(dataset)
         by_label = np.argsort(labels, kind="stable")
-        self.groups = np.split(by_label, np.flatnonzero(np.diff(labels[by_label])) + 1)
-        self.per_identity, (self.per_batch, rest) = per_identity, divmod(batch_size, per_identity)
-        if rest:
+        self.samples_by_identity = np.split(by_label, np.flatnonzero(np.diff(labels[by_label])) + 1)
+        self.per_identity = per_identity
+        self.identities_per_batch = batch_size // per_identity
+        if batch_size % per_identity:
             raise InputError(f"batch_size {batch_size} is not a multiple of per_identity {per_identity}")
-        if self.per_batch > len(self.groups):
-            raise InputError(f"a batch needs {self.per_batch} identities, and the data has {len(self.groups)}")
+        available = len(self.samples_by_identity)
+        if self.identities_per_batch > available:
+            raise InputError(f"a batch needs {self.identities_per_batch} identities, and the data has {available}")
         self.size = max(len(labels) // batch_size, 1) * batch_size
 
     def order(self) -> np.ndarray:
-        chosen: list[int] = []
-        while len(chosen) * self.per_identity < self.size:
-            turn = np.random.permutation(len(self.groups))
-            chosen += turn[: len(turn) - len(turn) % self.per_batch].tolist()
-        # An identity with too few samples repeats them.
-        picks = [np.resize(np.random.permutation(self.groups[group]), self.per_identity) for group in chosen]
+        available = len(self.samples_by_identity)
+        in_whole_batches = available - available % self.identities_per_batch
+        identities: list[int] = []
+        while len(identities) * self.per_identity < self.size:
+            identities += np.random.permutation(available)[:in_whole_batches].tolist()
+        picks = []
+        for identity in identities:
+            shuffled = np.random.permutation(self.samples_by_identity[identity])
+            picks.append(np.resize(shuffled, self.per_identity))
         return np.concatenate(picks)[: self.size]
 
 
 class Grouped(Sequential):
-    """Shuffled, but each run of `size` samples agrees in the dataset's column `key`. What is left over comes last."""
+    """Shuffled, but each run of `size` samples agrees in the dataset's column `key`. What is left over comes last.
+
+    Args:
+        dataset: The split's dataset, which Segue passes.
+        batch_size: The split's, which Segue passes.
+        key: An attribute or Hugging Face column with one value per sample, or `label` for the class.
+        size: The length of a run. By default, the batch size.
+
+    Example:
+        data: {train: {sampler: {type: grouped, key: label, size: 8}}}
+    """
 
     def __init__(self, dataset: Any, batch_size: int, key: str, size: PositiveInt | None = None) -> None:
-        if (column := column_of(dataset, key)) is None:
+        column = column_of(dataset, key)
+        if column is None:
             raise InputError(f"the dataset has no attribute or column {key!r} with one value per sample")
-        self.column, self.run, self.size = column, size or batch_size, len(dataset)
+        self.column = column
+        self.run_length = size or batch_size
+        self.size = len(dataset)
 
     def order(self) -> np.ndarray:
         shuffled = np.random.permutation(self.size)
-        shuffled = shuffled[np.argsort(self.column[shuffled], kind="stable")]
-        groups = np.split(shuffled, np.unique(self.column[shuffled], return_index=True)[1][1:])
-        runs = np.concatenate([group[len(group) % self.run :] for group in groups]).reshape(-1, self.run)
-        return np.concatenate(
-            [np.random.permutation(runs).ravel(), *(group[: len(group) % self.run] for group in groups)]
-        )
+        by_value = shuffled[np.argsort(self.column[shuffled], kind="stable")]
+        _, group_starts = np.unique(self.column[by_value], return_index=True)
+        leftovers = []
+        in_whole_runs = []
+        for group in np.split(by_value, group_starts[1:]):
+            spare = len(group) % self.run_length
+            leftovers.append(group[:spare])
+            in_whole_runs.append(group[spare:])
+        runs = np.concatenate(in_whole_runs).reshape(-1, self.run_length)
+        return np.concatenate([np.random.permutation(runs).ravel(), *leftovers])
 
 
 class RepeatedAugmentation(Sequential):
-    """Repeated augmentation: a random share of the samples, each `times` in a row, in an epoch of the usual length."""
+    """Repeated augmentation: a random share of the samples, each `times` in a row, in an epoch of the usual length.
+
+    Args:
+        dataset: The split's dataset, which Segue passes.
+        times: How often each chosen sample appears, each time with other augmentation.
+
+    Example:
+        data: {train: {sampler: {type: repeated_augmentation, times: 3}}}
+    """
 
     def __init__(self, dataset: Any, times: PositiveInt = 3) -> None:
-        self.size, self.times = len(dataset), times
+        self.size = len(dataset)
+        self.times = times
 
     def order(self) -> np.ndarray:
         return np.random.permutation(self.size)[np.arange(self.size) // self.times]
 
 
-def _labels(dataset: Any) -> np.ndarray:
+def _required_labels(dataset: object) -> np.ndarray:
     labels = labels_of(dataset)
     if labels is None:
         raise InputError("this sampler needs each sample's class: give the dataset a `targets` list of whole numbers")

@@ -10,20 +10,30 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from segue import protocols
 from segue._utils import trees
 from segue.data.fields import input_key, input_of
 from segue.errors import SegueError, describe
 
-_WHOLE = ("sample", "batch")
-_IMAGE = ("image", "images", "img", "pic", "tensor")
+_WHOLE_SAMPLE_ARGUMENTS = ("sample", "batch")
+_IMAGE_ARGUMENTS = ("image", "images", "img", "pic", "tensor")
 
 
 @dataclass
 class Rows:
-    """Which rows of the step's global batch a batch transform is given.
+    """Which rows of the step's global batch a batch transform is given. Name an argument `rows` to get it.
 
-    A transform with a `rows` argument finds the global generators seeded alike for all micro-batches of a step. If it
-    draws for the whole batch and uses its own rows, as `rand` does, the split of the batch makes no difference.
+    Such a transform finds the global generators seeded alike for all micro-batches of a step. If it draws for the
+    whole batch and uses its own rows, as `rand` does, it makes no difference how the batch is split.
+
+    Attributes:
+        index: The place of each of the micro-batch's samples in the global batch.
+        total: The size of the global batch.
+        device: Where the micro-batch is.
+
+    Example:
+        >>> def brighten(images, rows, amount: float = 0.1):
+        ...     return images + amount * rows.rand(1, 1, 1)
     """
 
     index: Tensor
@@ -31,60 +41,88 @@ class Rows:
     device: torch.device
 
     def rand(self, *shape: int) -> Tensor:
-        """Uniform numbers in [0, 1), of shape (rows, *shape)."""
-        return torch.rand(self.total, *shape)[self.index].to(self.device, non_blocking=self.device.type == "cuda")
+        """Uniform numbers in [0, 1), with one row for each sample.
+
+        Args:
+            shape: The shape of one sample's numbers.
+        """
+        draws = torch.rand(self.total, *shape)[self.index]
+        return draws.to(self.device, non_blocking=self.device.type == "cuda")
 
     def partners(self) -> Tensor:
         """For a transform with `mixes = True`: where each row's partner is. Row i is paired with row total - 1 - i."""
         wanted = self.total - 1 - self.index
-        found = torch.searchsorted(self.index, wanted).clamp(max=len(self.index) - 1)
-        return torch.where(self.index[found] == wanted, found, torch.arange(len(found))).to(self.device)
+        places = torch.searchsorted(self.index, wanted).clamp(max=len(self.index) - 1)
+        # A row whose partner was unreadable is paired with itself.
+        return torch.where(self.index[places] == wanted, places, torch.arange(len(places))).to(self.device)
 
 
-class Applied:
-    """A transform gets the input alone, unless its first argument is named `sample` or `batch`."""
+class WrappedTransform:
+    """A user's transform, with what it has declared. It gets the input alone, unless it asks for more.
+
+    It asks for the whole sample by naming its first argument `sample` or `batch`.
+    """
 
     def __init__(self, transform: Callable[..., Any]) -> None:
         self.transform = transform
-        try:
-            names = list(
-                inspect.signature(transform.forward if isinstance(transform, nn.Module) else transform).parameters
-            )
-        except ValueError:
-            names = []
-        first = next(iter(names), None)
-        self.takes_rows = "rows" in names
-        self.draws = getattr(transform, "draws", True)
-        self.mixes = bool(getattr(transform, "mixes", False))
-        self._torchvision = type(transform).__module__.startswith("torchvision.transforms.v2")
-        parts = list(transform.modules()) if self._torchvision and isinstance(transform, nn.Module) else []
-        self._whole = first in _WHOLE or any(type(part).__name__ in ("MixUp", "CutMix") for part in parts)
-        self._finds_image = first in _IMAGE
+        declared = protocols.ask(protocols.Transform, transform)
+        self.draws = declared.draws
+        self.mixes = bool(declared.mixes)
+        self.rearranges = protocols.ask(protocols.Transform, protocols.unbound(transform)).rearranges
 
-    def on_input(self, inputs: Any, stand_in: Any) -> Any:
-        """For a sample without a target. A transform that only rearranges a sample's fields has nothing to do."""
-        if getattr(getattr(self.transform, "func", self.transform), "rearranges", False):
-            return inputs
-        rows = Rows(torch.arange(len(inputs)), len(inputs), inputs.device) if self.takes_rows else None
-        if not self._whole:
-            return self(inputs, rows)
-        try:
-            return input_of(self((inputs, stand_in), rows))
-        except Exception as error:
-            raise SegueError(f"a transform needs more of a sample than its input: {describe(error)}") from error
+        arguments = _argument_names(transform)
+        first_argument = next(iter(arguments), None)
+        self.takes_rows = "rows" in arguments
+        self._takes_image = first_argument in _IMAGE_ARGUMENTS
+        self._is_torchvision = type(transform).__module__.startswith("torchvision.transforms.v2")
+        mixes_targets = self._is_torchvision and _holds_mixup(transform)
+        self._takes_whole = first_argument in _WHOLE_SAMPLE_ARGUMENTS or mixes_targets
 
     def __call__(self, data: Any, rows: Rows | None = None) -> Any:
         call = partial(self.transform, rows=rows) if self.takes_rows else self.transform
-        items = None if self._whole else trees.branches(data)
-        if not items or not (isinstance(data, tuple | list) or self._finds_image or self._torchvision):
+        if self._takes_whole:
             return call(data)
-        key = input_key(items)
-        if self._torchvision and any(map(_moves_with_image, trees.leaves([v for k, v in items.items() if k != key]))):
+        fields = trees.branches(data)
+        picks_the_input = isinstance(data, tuple | list) or self._takes_image or self._is_torchvision
+        if not fields or not picks_the_input:
             return call(data)
-        items[key] = call(items[key])
-        return trees.rebuild(data, items)
+        key = input_key(fields)
+        if self._is_torchvision:
+            others = [value for name, value in fields.items() if name != key]
+            if any(map(_moves_with_image, trees.leaves(others))):
+                return call(data)
+        fields[key] = call(fields[key])
+        return trees.rebuild(data, fields)
+
+    def on_input(self, inputs: Any, dummy_target: object) -> Any:
+        """Transform a sample or batch that has no target, as in prediction."""
+        if self.rearranges:
+            return inputs
+        rows = Rows(torch.arange(len(inputs)), len(inputs), inputs.device) if self.takes_rows else None
+        if not self._takes_whole:
+            return self(inputs, rows)
+        try:
+            return input_of(self((inputs, dummy_target), rows))
+        except Exception as error:
+            raise SegueError(f"a transform needs more of a sample than its input: {describe(error)}") from error
+
+    def to(self, device: torch.device) -> None:
+        if isinstance(self.transform, nn.Module):
+            self.transform.to(device)
 
 
-def _moves_with_image(leaf: Any) -> bool:
-    """torchvision's masks, boxes and further images."""
+def _argument_names(transform: Callable[..., object]) -> list[str]:
+    try:
+        return list(inspect.signature(transform.forward if isinstance(transform, nn.Module) else transform).parameters)
+    except ValueError:
+        return []
+
+
+def _holds_mixup(transform: object) -> bool:
+    modules = transform.modules() if isinstance(transform, nn.Module) else ()
+    return any(type(module).__name__ in ("MixUp", "CutMix") for module in modules)
+
+
+def _moves_with_image(leaf: object) -> bool:
+    """True for torchvision's masks and boxes, and for further images."""
     return isinstance(leaf, Image.Image) or type(leaf).__module__.startswith("torchvision.tv_tensors")

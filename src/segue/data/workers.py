@@ -14,11 +14,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from segue._utils import torch_private
 from segue.errors import SegueError
+from segue.runtime.stops import SIGNALS
 
 
 class Workers:
-    """Iterates over `source` in worker processes. A SegueError that they yield is raised here, message intact."""
+    """Iterates over `source` in worker processes. If they yield a SegueError, it is raised here."""
 
     def __init__(self, source: Any, count: int, **options: Any) -> None:
         with warnings.catch_warnings():
@@ -28,15 +30,15 @@ class Workers:
                 source,
                 batch_size=None,
                 num_workers=count,
-                collate_fn=_as_it_is,
-                worker_init_fn=_start,
+                collate_fn=_unchanged,
+                worker_init_fn=_start_worker,
                 generator=torch.Generator(),
                 **options,
             )
-        self._iterator: Any = None
+        self._iterator: Iterator[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
-        with warnings.catch_warnings(), _uncollected():
+        with warnings.catch_warnings(), _garbage_collection_paused():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             self._iterator = iter(self._loader)
         for item in self._iterator:
@@ -47,42 +49,43 @@ class Workers:
     def close(self) -> None:
         if self._iterator is None:
             return
-        processes = self._iterator._workers
-        self._iterator._shutdown_workers()
+        processes = torch_private.shut_down_workers(self._iterator)
         self._iterator = None
         for process in processes:
             process.kill()  # One that is stuck in a sample ignores the loader's SIGTERM.
             process.join()
 
 
-def _as_it_is(item: Any) -> Any:
+def _unchanged(item: object) -> object:
     return item
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
+def _garbage_collection_paused() -> Iterator[None]:
     """A forked worker inherits the garbage, and aborts if it frees a CUDA event or a pinned tensor among it."""
-    collecting = gc.isenabled()
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if collecting:
+        if was_enabled:
             gc.enable()
 
 
-def _start(worker: int) -> None:
+def _start_worker(worker: int) -> None:
     gc.freeze()
     gc.enable()
     # Ctrl-C and a scheduler's SIGTERM reach the whole process group, and the current step still needs its data.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
 
 
 def _follow_parent(parent: int) -> None:
     """The loader notices a killed parent too, but then waits for ever to flush a full pipe."""
-    starter: Any = multiprocessing.parent_process()  # Not the parent under a fork server, which outlives it.
+    # Under a fork server, the parent is that server, which outlives the process that asked for the worker.
+    starter = multiprocessing.parent_process()
+    assert starter
     while os.getppid() == parent and starter.is_alive():
         time.sleep(0.5)
     os._exit(1)

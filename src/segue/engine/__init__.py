@@ -1,1 +1,1 @@
-"""The loop, the step and evaluation. Nothing here touches a file."""
+"""The loop, the step and evaluation. They work on built objects, and know neither configs nor files."""

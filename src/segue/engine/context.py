@@ -1,6 +1,6 @@
-"""What tasks, hooks and step functions know about the stage that they run in."""
+"""`Context`: what tasks, hooks and step functions know about the stage that they run in."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,11 +17,10 @@ from segue._utils.randomness import reseed
 from segue._utils.seeds import derive
 from segue.data.batches import Batch
 from segue.engine.meter import Meter
+from segue.engine.state import EngineState
 from segue.engine.task import Task
-from segue.engine.timer import Timer
-from segue.errors import InputError, suggest
-from segue.optim.optimizers import Optimizers
-from segue.runtime.runtime import Runtime
+from segue.errors import InputError
+from segue.runtime.topology import Group
 
 
 @dataclass(frozen=True)
@@ -37,128 +36,149 @@ class RunInfo:
 
 
 class Context:
-    """One stage's state. There is no global one, so two runs in a process do not meet."""
+    """The stage that is running. Segue passes it to a task's `loss` and `evaluate`, to hooks and to loggers as `ctx`.
 
-    def __init__(
-        self, stage: str, seed: int, clock: Clock, task: Task, optimization: Optimizers, runtime: Runtime
-    ) -> None:
-        self.stage, self.seed, self.clock = stage, seed, clock
-        self.task, self.optimization, self.runtime = task, optimization, runtime
+    Attributes:
+        stage: The stage's name.
+        task: The task that is being trained.
+        clock: `clock.total` and `clock.steps_per_epoch`; `clock.steps(duration)` turns a duration into steps.
+        step: The completed steps.
+        epoch: The epoch of the current or last step, from 0.
+        lr: The rate that the last step used in the first parameter group.
+        phase: The name of the running phase, if the stage has `phases`.
+        split: `train`, or the name of the split that is being evaluated.
+        classes: The names of the classes, if the training data has them.
+        out: The stage's folder.
+        run: The run's `folder`, `id` and `config`, and the `steps_before` this stage.
+
+    Example:
+        >>> class StopWhenTheRateIsTiny:
+        ...     def on_step_end(self, ctx):
+        ...         ctx.log("steps_left", ctx.length - ctx.step)
+        ...         if ctx.lr < 1e-8:
+        ...             ctx.stop()
+    """
+
+    def __init__(self, stage: str, task: Task, clock: Clock, engine: EngineState) -> None:
+        self.stage = stage
+        self.task = task
+        self.clock = clock
         self.step = 0
-        """Completed steps."""
         self.epoch = 0
-        """The epoch of the current or last step, from 0."""
         self.lr: float | None = None
-        """The rate that the last step used in the first parameter group."""
         self.phase: str | None = None
         self.split = "train"
-        self.out = Path()
-        """The stage's folder."""
-        self.run = RunInfo()
         self.classes: list[str] | None = None
-        self.images: dict[str, Image.Image] = {}
-        """Logged in this step, and not yet written."""
-        self.extra_losses: list[Callable[[Any, Context], dict[str, Tensor]]] = []
-        """Each is called after the task's `loss` in training, and gives further terms."""
-        self.batch = Batch([], 0, 0, 0)
-        self.meter = Meter("train", strict=True)
-        self.timer = Timer(runtime.device)
-        self.loss_weights: dict[str, float | Callable[[Progress], float]] = {}
-        self.directions: dict[str, bool | None] = {}
-        """Each evaluation metric, with whether higher is better."""
-        self.logs_this_step = False
-        self.skipped_steps: list[int] = []
-        self.stopping = self.pausing = self.saving = False
+        self.out = Path()
+        self.run = RunInfo()
+        self._engine = engine
 
     @property
     def progress(self) -> Progress:
+        """The completed share of the stage, from 0 to 1."""
         return Progress(self.step, self.clock)
 
     @property
     def length(self) -> int:
+        """The stage's steps in all."""
         return self.clock.total
 
     @property
     def finished(self) -> bool:
-        return self.stopping or self.step >= self.clock.total
+        """Whether the stage takes no further step, because its length is up or `stop` was called."""
+        return self._engine.stop_requested or self.step >= self.clock.total
+
+    @property
+    def pausing(self) -> bool:
+        """Whether the run is about to save and exit, after a signal or `pause`."""
+        return self._engine.pause_requested
 
     @property
     def device(self) -> torch.device:
-        return self.runtime.device
+        """Where the task and its batches are."""
+        return self._engine.runtime.device
 
     @property
     def optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        return self.optimization.named
+        """The optimizers by name. The config's `optimizer` is called `main`."""
+        return self._engine.optimizers.by_name
 
     @property
     def micro_batches(self) -> list[Any]:
         """This process's share of the current step's batch."""
-        return [part.data for part in self.batch.parts if not part.filler]
+        return [micro_batch.data for micro_batch in self._engine.batch.micro_batches if not micro_batch.is_dummy]
 
     def log(self, name: str, value: Tensor | float, count: float = 1) -> None:
-        """The next line gets the mean since the line before, over all processes, as `<split>/<name>`."""
+        """Log a number. The next line gets its mean since the line before, over all processes.
+
+        Args:
+            name: It is logged as `<split>/<name>`.
+            value: A number, or a tensor of one. Logging does not wait for the device.
+            count: Its weight in the mean. With 0, the values are summed instead.
+        """
         if isinstance(value, Tensor) and value.numel() != 1:
             raise InputError(f"ctx.log({name!r}, ...) takes one number, not a tensor of shape {tuple(value.shape)}")
         if name.removeprefix(f"{self.split}/").partition("/")[0] == "loss":
             raise InputError(f"ctx.log({name!r}, ...): the losses that the task returns are logged under this name")
-        self.meter.add(self.step, name, value, count)
-
-    def log_skipped(self, batch: Batch) -> None:
-        """Name and count the samples that could not be read."""
-        for reason in batch.skipped:
-            warn(f"skipped {reason.splitlines()[0]}")
-            self.log("skipped", 1, count=0)
+        self._engine.meter.add(self.step, name, value, count)
 
     def log_image(self, name: str, image: Tensor | Image.Image) -> None:
-        """A PIL image, or a tensor of (height, width), with one or three channels before them, or a batch of those."""
+        """Log a picture, for the run folder, the trackers and the report.
+
+        Args:
+            name: It is logged as `<split>/<name>`, unless it has a `/` itself.
+            image: A PIL image; a tensor of (height, width), or with one or three channels before those; or a batch of
+                such tensors, which is drawn as a grid.
+        """
         if isinstance(image, Tensor):
             if image.ndim not in (2, 3, 4) or (image.ndim > 2 and image.shape[-3] not in (1, 3)):
                 raise InputError(f"ctx.log_image({name!r}, ...) cannot draw a tensor of shape {tuple(image.shape)}")
             drawn = pictures.to_images(list(image) if image.ndim == 4 else [image])
             image = pictures.grid(drawn) if len(drawn) > 1 else drawn[0]
-        self.images[name if "/" in name else f"{self.split}/{name}"] = image
-
-    @contextmanager
-    def logging_as(self, split: str) -> Iterator[Meter]:
-        """Inside the block, `log` goes to a new meter for this split."""
-        before = self.meter, self.split
-        self.meter, self.split = Meter(split), split
-        try:
-            yield self.meter
-        finally:
-            self.meter, self.split = before
+        full_name = name if "/" in name else f"{self.split}/{name}"
+        self._engine.images[full_name] = image
 
     def stop(self) -> None:
         """End the stage after this step, as if its length were up."""
-        self.stopping = True
+        self._engine.stop_requested = True
 
     def pause(self) -> None:
-        """Save and stop after this step, as on a signal."""
-        self.pausing = True
+        """Save and exit after this step, as on a signal."""
+        self._engine.pause_requested = True
 
     def save(self) -> None:
         """Write a checkpoint after this step."""
-        self.saving = True
+        self._engine.save_requested = True
 
-    def higher_is_better(self, metric: str, mode: str | None = None) -> bool:
-        """The direction of an evaluation metric, or an InputError if there is no such metric or it has none."""
-        known = [name for name in self.directions if name.endswith("/*") and metric.startswith(name[:-1])]
-        if metric not in self.directions and not known:
-            raise InputError(f"no evaluation gives {metric!r}.{suggest(metric, self.directions, 3)}")
-        direction = (
-            self.directions[metric if metric in self.directions else known[0]] if mode is None else mode == "max"
-        )
-        if direction is None:
-            raise InputError(f"{metric!r} does not say whether higher is better; add `mode: max` or `mode: min`")
-        return direction
 
-    def reseed(self, *purpose: int | str) -> None:
-        """Seed the global generators from the run's seed, the stage, the step and a purpose."""
-        reseed(derive(self.seed, self.stage, self.step, *purpose), self.runtime.device)
+def engine_of(ctx: Context) -> EngineState:
+    """The engine's own state. It hangs on the context because a user's step function hands nothing else back."""
+    return ctx._engine
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("step", "epoch", "lr", "stopping", "skipped_steps")}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step, self.epoch, self.lr, self.stopping = (state[name] for name in ("step", "epoch", "lr", "stopping"))
-        self.skipped_steps = sorted({*self.skipped_steps, *state["skipped_steps"]})
+def reseed_for(ctx: Context, *purpose: int | str) -> None:
+    """Seed the global generators from the run's seed, the stage, the step and a purpose."""
+    engine = engine_of(ctx)
+    reseed(derive(engine.seed, ctx.stage, ctx.step, *purpose), engine.runtime.device)
+
+
+@contextmanager
+def logging_as(ctx: Context, split: str, group: Group) -> Iterator[Meter]:
+    """Inside the block, `ctx.log` goes to a new meter for this split, which pools the values of `group`."""
+    engine = engine_of(ctx)
+    earlier_meter = engine.meter
+    earlier_split = ctx.split
+    engine.meter = Meter(split, group)
+    ctx.split = split
+    try:
+        yield engine.meter
+    finally:
+        engine.meter = earlier_meter
+        ctx.split = earlier_split
+
+
+def log_unreadable(ctx: Context, batch: Batch) -> None:
+    """Name and count the samples that were left out of a batch."""
+    for reason in batch.unreadable:
+        warn(f"skipped {reason.splitlines()[0]}")
+        ctx.log("skipped", 1, count=0)

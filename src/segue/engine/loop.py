@@ -1,48 +1,51 @@
-"""The loop."""
+"""The training loop."""
 
 from collections.abc import Callable, Iterator
 
-from segue import dist
+from segue import protocols
 from segue.data.batches import Batch
-from segue.engine.context import Context
+from segue.engine.context import Context, engine_of, reseed_for
 from segue.engine.hooks import Hooks
 from segue.optim.weight_average import WeightAverage
 
+StepFunction = Callable[[Context], None]
 
-def steps(
-    ctx: Context,
-    batches: Iterator[Batch],
-    step: Callable[[Context], None],
-    hooks: Hooks,
-    average: WeightAverage | None = None,
+
+def run_steps(
+    ctx: Context, batches: Iterator[Batch], step: StepFunction, hooks: Hooks, average: WeightAverage | None = None
 ) -> Iterator[None]:
     """Run until the stage ends, and yield after each step. That is where the caller logs, evaluates and saves."""
-    per_epoch, timer = ctx.clock.steps_per_epoch, ctx.timer
+    engine = engine_of(ctx)
+    timer = engine.timer
+    steps_per_epoch = ctx.clock.steps_per_epoch
+    seeds_itself = protocols.ask(protocols.Step, step).seeds_itself
     while not ctx.finished:
-        ctx.optimization.schedule(ctx.progress)
-        if per_epoch and ctx.step % per_epoch == 0:
-            ctx.epoch = ctx.step // per_epoch
+        engine.optimizers.apply_schedules(ctx.progress)
+        if steps_per_epoch and ctx.step % steps_per_epoch == 0:
+            ctx.epoch = ctx.step // steps_per_epoch
             hooks.fire("on_epoch_start", ctx)
         hooks.fire("on_step_start", ctx)
         timer.lap("hooks")
 
-        ctx.batch = next(batches)
-        ctx.epoch = ctx.step // per_epoch if per_epoch else ctx.batch.epoch
+        engine.batch = next(batches)
+        ctx.epoch = ctx.step // steps_per_epoch if steps_per_epoch else engine.batch.epoch
         timer.lap("data")
 
-        if ctx.step + 1 not in ctx.skipped_steps:
-            if not getattr(step, "seeds_itself", False):
-                ctx.reseed("step", dist.rank())
+        if ctx.step + 1 not in engine.skipped_steps:
+            if not seeds_itself:
+                reseed_for(ctx, "step", engine.topology.batch.rank)
             step(ctx)
-        ctx.runtime.strategy.finish_step()
-        ctx.step, ctx.lr = ctx.step + 1, ctx.optimization.lr
+        engine.runtime.strategy.finish_step()
+        ctx.step += 1
+        ctx.lr = engine.optimizers.lr
         timer.lap("optimizer")
+
         if average:
             average.update(ctx.step)
             timer.lap("averaging")
 
         hooks.fire("on_step_end", ctx)
-        if per_epoch and ctx.step % per_epoch == 0:
+        if steps_per_epoch and ctx.step % steps_per_epoch == 0:
             hooks.fire("on_epoch_end", ctx)
         timer.lap("hooks")
         yield

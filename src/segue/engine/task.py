@@ -1,9 +1,13 @@
 """The base class of tasks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
+
+from segue import protocols
 
 if TYPE_CHECKING:
     from segue.engine.context import Context
@@ -14,7 +18,17 @@ Count = float | Tensor | None
 
 @dataclass
 class Scored:
-    """What `evaluate` returns to report its losses from the same forward pass as its outputs."""
+    """What a task's `evaluate` returns to report its losses from the same forward pass as its outputs.
+
+    Args:
+        outputs: What the metrics are updated with.
+        losses: What the task's `loss` would return for this batch.
+
+    Example:
+        >>> def evaluate(self, batch, ctx):
+        ...     scores = self.model(batch[0])
+        ...     return Scored((scores, batch[1]), nn.functional.cross_entropy(scores, batch[1]))
+    """
 
     outputs: Any
     losses: Losses = field(default_factory=dict)
@@ -24,26 +38,51 @@ class Task(nn.Module):
     """Owns the networks, and turns a batch into losses. Only `loss` is required.
 
     What it keeps in `self.model` is what `model.safetensors` holds. Without that attribute, the whole task is.
+
+    Attributes:
+        predictor: The registered predictor that `segue predict` uses, unless the config names another.
+        lockstep: Set it if `loss` communicates between processes, so that each makes the same number of passes.
+
+    Example:
+        >>> class Regression(Task):
+        ...     def __init__(self, model: nn.Module):
+        ...         super().__init__()
+        ...         self.model = model
+        ...
+        ...     def loss(self, batch, ctx):
+        ...         inputs, targets = batch
+        ...         return nn.functional.mse_loss(self.model(inputs), targets)
     """
 
     predictor = "outputs"
-    """The registered predictor that `segue predict` uses, unless the config names another."""
     lockstep = False
-    """Set it if `loss` communicates between processes, so that each makes the same number of passes."""
 
     def loss(self, batch: Any, ctx: "Context") -> Losses:
-        """A mean over the micro-batch: one tensor, or named terms, which are weighted, added and each logged."""
+        """A mean over the micro-batch: one tensor, or named terms, which are weighted, added and each logged.
+
+        Args:
+            batch: A collated micro-batch, on the device.
+            ctx: The running stage.
+        """
         raise NotImplementedError(f"{type(self).__name__} has no loss(batch, ctx)")
 
     def count(self, batch: Any) -> Count | dict[str, Count]:
         """What the loss is a mean over, if not the samples: a number for all terms, or numbers by term.
 
         In the mapping, None marks a term that is a sum.
+
+        Args:
+            batch: The micro-batch that `loss` is about to get.
         """
         return None
 
     def evaluate(self, batch: Any, ctx: "Context") -> Any:
-        """What the split's metrics are updated with: a tuple of arguments, a mapping of them, or one."""
+        """What the split's metrics are updated with: a tuple of arguments, a mapping of them, or one.
+
+        Args:
+            batch: A collated micro-batch of an evaluation split, on the device.
+            ctx: The running stage.
+        """
         return None
 
     def default_metrics(self) -> dict[str, Any]:
@@ -51,11 +90,15 @@ class Task(nn.Module):
         return {}
 
     def default_visualizers(self) -> dict[str, Any]:
-        """Likewise for the functions that draw an evaluation's first batch."""
+        """The functions that draw a split's first batch, beside those that it configures."""
         return {}
 
     def predict(self, batch: Any) -> Any:
-        """The outputs for a batch of inputs without targets."""
+        """The outputs for `segue predict` and the exports.
+
+        Args:
+            batch: A batch of inputs, without targets.
+        """
         return self.get_submodule("model")(batch)
 
 
@@ -65,5 +108,19 @@ def overrides(task: Task, method: str) -> bool:
 
 
 def model_of(task: nn.Module) -> nn.Module:
-    model = getattr(task, "model", None)
+    """The part of a task that `model.safetensors` holds."""
+    model = protocols.ask(protocols.Module, task).model
     return model if isinstance(model, nn.Module) else task
+
+
+@contextmanager
+def evaluating(task: nn.Module) -> Iterator[None]:
+    """Evaluation mode, and afterwards each module's own mode again, whoever set it."""
+    modes = [(module, module.training) for module in task.modules()]
+    task.eval()
+    try:
+        yield
+    finally:
+        task.train()
+        for module, training in modes:
+            module.training = training

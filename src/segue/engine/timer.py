@@ -1,14 +1,14 @@
 """Where a step's time goes."""
 
 import time
-from collections import Counter
+from collections import defaultdict
 from contextlib import ExitStack
-from functools import partial
 
 import torch
 from torch import nn
 
 from segue.runtime.device import synchronize
+from segue.runtime.modules import has_parameters
 
 _ADVICE = {
     "data": "raise data.train.workers, move transforms to batch_transforms, or cache the images",
@@ -22,53 +22,64 @@ _ADVICE = {
     "evaluation": "raise evaluate.every, or give the split a subset or a larger batch_size",
     "saving": "raise checkpoint.every",
 }
+"""The parts of a step, each with what to do if it is the slowest."""
 
 
 class Timer:
-    """Each lap books the time since the one before. When off, it neither reads the clock nor waits for the device."""
+    """A stopwatch. Unless it is enabled, it neither reads the clock nor waits for the device."""
 
-    def __init__(self, device: torch.device, on: bool = False) -> None:
-        self.device, self.on = device, on
-        self.total: Counter[str] = Counter()
-        self._recent: Counter[str] = Counter()
-        self._last = time.perf_counter()
+    def __init__(self, device: torch.device, enabled: bool = False) -> None:
+        self.enabled = enabled
+        self._device = device
+        self._total_seconds: defaultdict[str, float] = defaultdict(float)
+        self._recent_seconds: defaultdict[str, float] = defaultdict(float)
+        self._last_lap = time.perf_counter()
 
     def restart(self) -> None:
-        self._last = time.perf_counter()
+        self._last_lap = time.perf_counter()
 
     def lap(self, part: str) -> None:
-        if self.on:
-            synchronize(self.device)
+        """The time since the last lap counts towards this part."""
+        if self.enabled:
+            synchronize(self._device)
             now = time.perf_counter()
-            self.total[part] += now - self._last  # type: ignore[assignment]
-            self._recent[part] += now - self._last  # type: ignore[assignment]
-            self._last = now
+            self._total_seconds[part] += now - self._last_lap
+            self._recent_seconds[part] += now - self._last_lap
+            self._last_lap = now
 
-    def watch(self, task: nn.Module, undo: ExitStack) -> None:
-        """Tell the networks' time from the rest of `loss`."""
-        inside = 0
+    def time_networks(self, task: nn.Module, cleanup: ExitStack) -> None:
+        """Count the time inside the task's networks as `forward`, apart from the rest of its `loss`."""
+        depth = 0
 
-        def cross(change: int, *_: object) -> None:
-            nonlocal inside
-            if task.training and 0 in (inside, inside + change):
-                self.lap("loss" if change > 0 else "forward")
-            inside += change
+        def on_entry(*_: object) -> None:
+            nonlocal depth
+            if task.training and depth == 0:
+                self.lap("loss")
+            depth += 1
 
-        # A task may call a network's parts without calling the network.
-        for child in task.children() if self.on else ():
-            for module in (child, *child.children()) if any(True for _ in child.parameters()) else ():
-                undo.enter_context(module.register_forward_pre_hook(partial(cross, 1)))
-                undo.enter_context(module.register_forward_hook(partial(cross, -1), always_call=True))
+        def on_exit(*_: object) -> None:
+            nonlocal depth
+            depth -= 1
+            if task.training and depth == 0:
+                self.lap("forward")
 
-    def take(self, steps: int) -> dict[str, float]:
-        """Milliseconds per step since the last call."""
-        recent, self._recent = self._recent, Counter()
-        return {f"time/{part}_ms": 1000 * recent[part] / steps for part in _ADVICE if self.on}
+        for network in filter(has_parameters, task.children()):
+            # A task may call a network's parts without calling the network.
+            for module in (network, *network.children()):
+                cleanup.enter_context(module.register_forward_pre_hook(on_entry))
+                cleanup.enter_context(module.register_forward_hook(on_exit, always_call=True))
+
+    def pop_milliseconds(self, steps: int) -> dict[str, float]:
+        """Each part's time per step since the last call, under its name in the log."""
+        if not self.enabled:
+            return {}
+        milliseconds = {f"time/{part}_ms": 1000 * self._recent_seconds[part] / steps for part in _ADVICE}
+        self._recent_seconds.clear()
+        return milliseconds
 
     def report(self, steps: int) -> str:
-        whole = sum(self.total.values())
-        rows = [
-            f"  {part:<11}{1000 * self.total[part] / steps:10.3f} ms{self.total[part] / whole:7.0%}" for part in _ADVICE
-        ]
-        slowest = self.total.most_common(1)[0][0]
+        seconds = self._total_seconds
+        total = sum(seconds.values())
+        slowest = max(seconds, key=seconds.__getitem__)
+        rows = [f"  {part:<11}{1000 * seconds[part] / steps:10.3f} ms{seconds[part] / total:7.0%}" for part in _ADVICE]
         return "\n".join(["Time per step:", *rows, f"The bottleneck is {slowest}: {_ADVICE[slowest]}."])

@@ -10,82 +10,140 @@ from segue.errors import InputError
 
 
 def iid(dataset: Any, clients: PositiveInt) -> list[np.ndarray]:
-    """Equal shares at random."""
+    """Equal shares at random.
+
+    Args:
+        dataset: The training data, which Segue passes.
+        clients: The number of clients.
+
+    Example:
+        length: 20 rounds
+        federation: {partition: {type: iid, clients: 10}}
+    """
     _require_enough(dataset, clients)
     return np.array_split(np.random.permutation(len(dataset)), clients)
 
 
 def dirichlet(dataset: Any, clients: PositiveInt, alpha: PositiveFloat = 0.5) -> list[np.ndarray]:
-    """Each class is shared out by a draw from Dirichlet(`alpha`). A client left empty takes one from the largest."""
+    """Each class is shared out by a draw from Dirichlet(`alpha`). A client left empty takes one from the largest.
+
+    Args:
+        dataset: The training data, which Segue passes.
+        clients: The number of clients.
+        alpha: The smaller it is, the fewer classes each client has.
+
+    Example:
+        length: 20 rounds
+        federation: {partition: {type: dirichlet, clients: 10, alpha: 0.1}}
+    """
     _require_enough(dataset, clients)
     labels = _labels(dataset)
     owners = np.empty(len(labels), np.int64)
     for label in np.unique(labels):
-        rows = np.random.permutation(np.flatnonzero(labels == label))
-        # The logarithm of a gamma draw, because for a small alpha the draws themselves round to zero.
-        drawn = np.log(np.random.gamma(alpha + 1, size=clients)) + np.log1p(-np.random.rand(clients)) / alpha
-        shares = np.exp(drawn - drawn.max())
-        owners[rows] = np.repeat(np.arange(clients), np.random.multinomial(len(rows), shares / shares.sum()))
+        indices = np.random.permutation(np.flatnonzero(labels == label))
+        counts = np.random.multinomial(len(indices), _draw_dirichlet(clients, alpha))
+        owners[indices] = np.repeat(np.arange(clients), counts)
+
     sizes = np.bincount(owners, minlength=clients)
-    found = [rows.tolist() for rows in np.split(np.argsort(owners, kind="stable"), np.cumsum(sizes)[:-1])]
+    shares = [indices.tolist() for indices in _indices_by_number(owners, sizes)]
     for empty in np.flatnonzero(sizes == 0):
-        sizes[largest := sizes.argmax()] -= 1
-        found[empty].append(found[largest].pop())
-    return [np.array(rows) for rows in found]
+        largest = sizes.argmax()
+        sizes[largest] -= 1
+        shares[empty].append(shares[largest].pop())
+    return [np.array(indices) for indices in shares]
 
 
 def shards(dataset: Any, clients: PositiveInt, per_client: PositiveInt = 2) -> list[np.ndarray]:
-    """The samples are sorted by class and cut into shards, of which each client gets `per_client`."""
+    """The samples are sorted by class and cut into shards, of which each client gets `per_client`.
+
+    Args:
+        dataset: The training data, which Segue passes.
+        clients: The number of clients.
+        per_client: The number of shards that each client gets.
+
+    Example:
+        length: 20 rounds
+        federation: {partition: {type: shards, clients: 10}}
+    """
     _require_enough(dataset, clients * per_client)
     pieces = np.array_split(np.argsort(_labels(dataset), kind="stable"), clients * per_client)
-    dealt = np.random.permutation(len(pieces)).reshape(clients, per_client)
-    return [np.concatenate([pieces[number] for number in hand]) for hand in dealt]
+    hands = np.random.permutation(len(pieces)).reshape(clients, per_client)
+    return [np.concatenate([pieces[number] for number in hand]) for hand in hands]
 
 
 class ByKey:
     """A client for each value of the dataset's attribute or column `key`, with a task for each of its `tasks`.
 
-    With `clients`, the values of `key` are instead dealt out in turn to that many clients, as their tasks. An
-    evaluation split that has the same attributes is shared out alike.
+    An evaluation split that has the same attributes is shared out alike.
+
+    Args:
+        key: An attribute or column with one value for each sample.
+        tasks: Another such attribute or column, whose values are a client's tasks.
+        clients: If given, the values of `key` are instead dealt out in turn to this many clients, as their tasks.
+
+    Example:
+        length: 20 rounds
+        federation: {partition: {type: by_key, key: targets, clients: 5}, rounds_per_task: 10}
     """
 
     def __init__(self, key: str, tasks: str | None = None, clients: PositiveInt | None = None) -> None:
         if tasks and clients:
             raise InputError("takes `tasks` or `clients`, not both")
-        self.key, self.tasks, self.clients = key, tasks, clients
+        self.key = key
+        self.tasks = tasks
+        self.clients = clients
 
     def __call__(self, dataset: Any) -> dict[str, dict[str, np.ndarray]]:
         for name in filter(None, (self.key, self.tasks)):
             if column_of(dataset, name) is None:
                 raise InputError(f"the dataset has no attribute or column {name!r} with one value per sample")
-        values = list(_groups(column_of(dataset, self.key)))
-        if len(values) < (self.clients or 0):
+        values = list(_indices_by_value(column_of(dataset, self.key)))
+        if not self.clients:
+            self._client_of = {value: value for value in values}
+        elif len(values) >= self.clients:
+            self._client_of = {value: str(position % self.clients) for position, value in enumerate(values)}
+        else:
             raise InputError(f"{self.key!r} has {len(values)} values, too few for {self.clients} clients")
-        self._owners = {
-            value: str(index % self.clients) if self.clients else value for index, value in enumerate(values)
-        }
         return self.like(dataset) or {}
 
     def like(self, dataset: Any) -> dict[str, dict[str, np.ndarray]] | None:
-        keys, tasks = column_of(dataset, self.key), column_of(dataset, self.tasks) if self.tasks else None
+        """Share another dataset out among the same clients, or return None if that is not possible."""
+        keys = column_of(dataset, self.key)
+        tasks = column_of(dataset, self.tasks) if self.tasks else None
         if keys is None or (self.tasks and tasks is None):
             return None
-        found: dict[str, dict[str, np.ndarray]] = {}
-        for value, rows in _groups(keys).items():
-            if value not in self._owners:
+        shares: dict[str, dict[str, np.ndarray]] = {}
+        for value, indices in _indices_by_value(keys).items():
+            if value not in self._client_of:
                 return None  # Held-out writers or sites are for the global model.
-            own = {value if self.clients else "0": np.arange(len(rows))} if tasks is None else _groups(tasks[rows])
-            found.setdefault(self._owners[value], {}).update({task: rows[inner] for task, inner in own.items()})
-        return found
+            by_task = shares.setdefault(self._client_of[value], {})
+            if tasks is None:
+                by_task[value if self.clients else "0"] = indices
+            else:
+                by_task |= {task: indices[places] for task, places in _indices_by_value(tasks[indices]).items()}
+        return shares
 
 
-def _groups(values: Any) -> dict[str, np.ndarray]:
+def _draw_dirichlet(count: int, alpha: float) -> np.ndarray:
+    """It works on the logarithms of gamma draws, because for a small alpha the draws themselves round to zero."""
+    logarithms = np.log(np.random.gamma(alpha + 1, size=count)) + np.log1p(-np.random.rand(count)) / alpha
+    draws = np.exp(logarithms - logarithms.max())
+    return draws / draws.sum()
+
+
+def _indices_by_value(values: Any) -> dict[str, np.ndarray]:
     names, numbers, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return dict(zip(map(str, names), np.split(np.argsort(numbers, kind="stable"), np.cumsum(counts)[:-1]), strict=True))
+    return dict(zip(map(str, names), _indices_by_number(numbers, counts), strict=True))
+
+
+def _indices_by_number(numbers: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
+    """Where each of 0, 1, 2 and so on stands in `numbers`, given how often each occurs."""
+    return np.split(np.argsort(numbers, kind="stable"), np.cumsum(counts)[:-1])
 
 
 def _labels(dataset: Any) -> np.ndarray:
-    if (labels := labels_of(dataset)) is None:
+    labels = labels_of(dataset)
+    if labels is None:
         raise InputError("this partition needs each sample's class: give the dataset a `targets` list of whole numbers")
     return labels
 

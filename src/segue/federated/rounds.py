@@ -1,250 +1,159 @@
-"""One round: pick clients, run the ordinary loop for each on the resident model, and merge what they send."""
+"""One round: pick clients, have each of them train, and merge what they send."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
-from segue import dist
 from segue._utils import trees
-from segue._utils.durations import Clock, Duration, Progress
 from segue._utils.files import PARTIAL
 from segue._utils.notices import warn
 from segue.config.settings import Federation
-from segue.data.indexed import IndexedStream
-from segue.engine.context import Context
-from segue.engine.evaluation import evaluating
-from segue.engine.hooks import Hooks
-from segue.engine.loop import steps
-from segue.engine.meter import NonFinite
+from segue.engine.context import Context, engine_of, reseed_for
 from segue.errors import SegueError
-from segue.federated.method import Client, FederatedMethod, Message, Reply, Server
-from segue.federated.resident import Resident, is_finite
+from segue.federated.clients import Clients, task_index_after
+from segue.federated.local_training import LocalTraining, Outcome, Turn
+from segue.federated.method import Reply
 from segue.federated.store import ClientStore, bytes_in
-from segue.lifelong.base import LifelongMethod, TaskData
-from segue.lifelong.driving import end_task, with_replay
-from segue.optim.optimizers import Optimizers
-
-
-@dataclass(slots=True)
-class Assignment:
-    """One task of one client."""
-
-    name: str
-    seed: int
-    open_stream: Callable[[], IndexedStream]
-    optimization: Optimizers
-    length: Duration
-    rounds: int | None
-
-
-@dataclass
-class _Visit:
-    """All that a client's round leaves, for every process to take in."""
-
-    steps: int
-    trained_on: int
-    bytes_down: int
-    failure: str | None = None
-    reply: Reply | None = None
-    state: dict[str, Any] | None = None
-    meter: dict[str, Any] | None = None
-
-
-class _ClientContext(Context):
-    """Its steps are the client's own on this task. Its progress, which schedules follow, is the stage's."""
-
-    def __init__(self, outer: Context, assignment: Assignment, clock: Clock, step: int) -> None:
-        super().__init__(outer.stage, assignment.seed, clock, outer.task, assignment.optimization, outer.runtime)
-        self._outer, self.step = outer, step
-        for name in ("out", "run", "classes", "timer", "loss_weights"):
-            setattr(self, name, getattr(outer, name))
-
-    @property
-    def progress(self) -> Progress:
-        return self._outer.progress
+from segue.federated.weights import Weights
+from segue.protocols import State
+from segue.runtime.topology import hiding_other_processes
 
 
 class Round:
-    """The step function of a federation."""
+    """The step function of a federation. A client's number is its place in `names`."""
 
-    def __init__(
-        self,
-        ctx: Context,
-        settings: Federation,
-        clients: dict[str, list[Assignment]],
-        method: FederatedMethod,
-        lifelong: LifelongMethod | None,
-        resident: Resident,
-        server: Server,
-        client_step: Callable[[Context], None],
-    ) -> None:
-        self.settings, self.clients, self.names = settings, clients, list(clients)
-        self.method, self.lifelong, self.client_step = method, lifelong, client_step
-        self.resident, self.server = resident, server
-        self.keeps_all_weights = method.personal
-        self.most_steps: int | None = None
-        scratch = f"clients-rank{dist.rank()}{PARTIAL}"
+    def __init__(self, ctx: Context, settings: Federation, clients: Clients, local: LocalTraining) -> None:
+        self.clients = clients
+        self.names = list(clients)
+        self.local = local
+        self.group = engine_of(ctx).topology.folder
+        """The processes among which the clients are shared out."""
+        scratch = f"clients-rank{self.group.rank}{PARTIAL}"
         self.store = ClientStore(settings.memory_mb * 2**20, lambda: ctx.out / scratch, ctx.device)
-        self.rounds, self.positions = np.zeros((2, len(clients)), np.int64)
-        """Each client's own rounds, and its steps on its current task."""
+        self.rounds_done = np.zeros(len(clients), np.int64)
+        """Each client's own rounds."""
         self.totals = {"bytes_up": 0, "bytes_down": 0, "left_out": 0}
-        self.first_memory = lifelong.state_dict() if lifelong else {}
-        """What an earlier stage left for every client."""
+        self._steps_on_task = np.zeros(len(clients), np.int64)
+        self._settings = settings
+        self._counts: Counter[str] = Counter()
+        """Those of the current round."""
 
     def __call__(self, ctx: Context) -> None:
-        ctx.reseed("clients")
-        count = self.settings.clients_per_round or len(self.names)
-        picked = np.sort(np.random.choice(len(self.names), count, replace=False))
-        present = picked[np.random.rand(count) >= self.settings.dropout].tolist()
-        self._start = self.resident.get()
-        self.server.weights = {key: self._start[key] for key in self.resident.shared}
-        self._tally = dict.fromkeys(self.totals, 0) | {"clients": 0}
-        replies = self._replies(ctx, present)
-        self.method.merge(self.server, replies)
-        for _ in replies:  # A method that needs none of them still has its clients train.
-            pass
-        self.resident.put(self._start | self.server.weights)
-        for name, amount in self._tally.items():
-            if dist.rank() == 0 and (amount or name != "left_out"):
-                ctx.log(name, amount, count=name == "clients")
-        self.totals = {name: total + self._tally[name] for name, total in self.totals.items()}
-        if ctx.step + 1 == ctx.length and self.totals["left_out"] and not self.rounds.any():
+        weights = self.local.weights
+        server = self.local.server
+        present = self._pick_clients(ctx)
+        round_weights = weights.get()
+        server.weights = {key: round_weights[key] for key in weights.shared}
+        self._counts.clear()
+
+        replies = self._replies(ctx, present, round_weights)
+        self.local.method.merge(server, replies)
+        for _ in replies:
+            pass  # A method that needs none of them still has its clients train.
+        weights.put(round_weights | server.weights)
+
+        self._log_counts(ctx)
+        self.totals = {name: total + self._counts[name] for name, total in self.totals.items()}
+        is_last_round = ctx.step + 1 == ctx.length
+        if is_last_round and self.totals["left_out"] and not self.rounds_done.any():
             raise SegueError(f"{ctx.stage}: every client was left out of every round, so nothing was trained")
 
-    def task_index(self, client: int, rounds: int) -> int:
-        """The task that a client trains on after so many rounds of its own."""
-        tasks = self.clients[self.names[client]]
-        for index, task in enumerate(tasks[:-1]):
-            if (rounds := rounds - (task.rounds or 0)) < 0:
-                return index
-        return len(tasks) - 1
+    def task_index(self, client: int, rounds_done: int) -> int:
+        return task_index_after(self.clients[self.names[client]], rounds_done)
 
-    def _replies(self, ctx: Context, present: list[int]) -> Iterator[Reply]:
-        """Each process takes one client of a wave. All then take in every result, in the clients' order."""
-        for first in range(0, len(present), dist.size()):
-            wave, rank, several = present[first : first + dist.size()], dist.rank(), dist.size() > 1
-            with dist.alone():
-                own = self._visit(ctx, wave[rank]) if rank < len(wave) else None
-            for client, visit in zip(wave, dist.all_gather(own), strict=False):
-                assert visit is not None
-                if reply := self._take_in(ctx, client, trees.to_device(visit, ctx.device) if several else visit):
-                    yield reply
-
-    def _take_in(self, ctx: Context, client: int, visit: _Visit) -> Reply | None:
-        before = self.task_index(client, self.rounds[client])
-        self.rounds[client] += visit.reply is not None  # A failed round must not end a task unremembered.
-        stays = self.task_index(client, self.rounds[client]) == before
-        self.positions[client] = (self.positions[client] + visit.steps) * stays
-        self._tally["bytes_down"] += visit.bytes_down
-        ctx.batch.total += visit.trained_on
-        if visit.reply is None:
-            warn(f"client {self.names[client]} is left out of round {ctx.step + 1}: {visit.failure}")
-            self._tally["left_out"] += 1
-            return None
-        self._tally["clients"] += 1
-        self._tally["bytes_up"] += bytes_in(visit.reply.message)
-        self.store.put(self.names[client], visit.state or {})
-        ctx.meter.absorb(visit.meter or {})
-        return visit.reply
-
-    def _visit(self, outer: Context, number: int) -> _Visit:
-        name, rounds, position = self.names[number], int(self.rounds[number]), int(self.positions[number])
-        index, saved = self.task_index(number, rounds), self.store.get(name)
-        assignment = self.clients[name][index]
-        with closing(assignment.open_stream()) as stream:
-            length = Clock(0, stream.steps_per_epoch).steps(assignment.length)
-            clock = Clock(position + min(length, self.most_steps or length), stream.steps_per_epoch)
-            ctx, ends = _ClientContext(outer, assignment, clock, position), self.task_index(number, rounds + 1) > index
-            memory, data = saved.get("memory", {}), TaskData(stream)
-            starts = not rounds or self.task_index(number, rounds - 1) < index
-            client = Client(name, len(data), index, starts, ends, memory, self.resident, ctx, data)
-            message = self._hand_over(client, saved)
-            visit = _Visit(length, 0, bytes_in(message))
-            batches = stream.batches(position, clock.total)
-            batches = with_replay(batches, self.lifelong, stream.pipeline) if self.lifelong else batches
-            try:
-                for _ in steps(ctx, batches, self.client_step, _NO_HOOKS):
-                    visit.trained_on += ctx.batch.total
-                    ctx.log_skipped(ctx.batch)
-                ctx.meter.settle()
-            except NonFinite as error:
-                visit.failure = error.what
-            except ValueError as error:
-                if client.samples > 1 or "more than 1 value per channel" not in str(error):
-                    raise
-                visit.failure = "BatchNorm cannot train on its one sample"
-            outer.batch.parts = outer.batch.parts or ctx.batch.parts
-            self._wind_up(client, stream, visit)
-        _forget(ctx.optimization)
-        return visit
-
-    def _hand_over(self, client: Client, saved: dict[str, Any]) -> Message:
-        ctx = client.ctx
-        self.resident.put(self._start | saved.get("weights", {}))
-        _forget(ctx.optimization)
-        ctx.optimization.load_state_dict(saved.get("optimizers", {}), moments_only=True)
-        ctx.extra_losses = [lambda batch, ctx: self.method.loss(client)]
-        if self.lifelong:
-            self.lifelong.load_state_dict(saved.get("lifelong", self.first_memory))
-            ctx.extra_losses.append(self.lifelong.loss)
-        ctx.reseed("receive")
-        message = self.method.send(self.server, client)
-        self.method.receive(client, message)
-        return message
-
-    def _wind_up(self, client: Client, stream: IndexedStream, visit: _Visit) -> None:
-        """A method's `reply` is called even after a failure, since it may have something to undo."""
-        ctx = client.ctx
-        ctx.reseed("reply")
-        with evaluating(ctx.task), ctx.meter.muted(True):
-            message = self.method.reply(client)
-        if not visit.failure and not (self.resident.local_is_finite() and is_finite(trees.tensors(message))):
-            visit.failure = "its update is non-finite"
-        if visit.failure:
-            return
-        if self.lifelong and client.ends_task:
-            end_task(self.lifelong, ctx, stream)
-        state = {
-            "weights": self.resident.get(None if self.keeps_all_weights else self.resident.local),
-            "memory": client.memory,
-            "optimizers": self.settings.keep_optimizer and ctx.optimization.state_dict(),
-            "lifelong": self.lifelong and (client.ends_task or client.task_index) and self.lifelong.state_dict(),
+    def state_dict(self) -> State:
+        server = self.local.server
+        return {
+            "kinds": self._kinds(),
+            "names": self.names,
+            "clients": self.store.state_dict(),
+            "rounds": self.rounds_done,
+            "positions": self._steps_on_task,
+            "totals": self.totals,
+            "server": server.state,
+            "optimizer": server.optimizer.state_dict()["state"] if server.optimizer else None,
+            "first_memory": self.local.first_memory,
         }
-        visit.state = {part: content for part, content in state.items() if content}
-        visit.reply, visit.meter = Reply(client.name, client.samples, message), ctx.meter.state_dict()
 
-    def _kinds(self) -> list[Any]:
-        """If an accepted change alters these, the server starts afresh."""
-        return [type(self.method).__name__, type(self.server.optimizer).__name__, self.resident.shared]
-
-    def state_dict(self) -> dict[str, Any]:
-        optimizer = self.server.optimizer and self.server.optimizer.state_dict()["state"]
-        counters = {"rounds": self.rounds, "positions": self.positions, "totals": self.totals}
-        own = {"server": self.server.state, "optimizer": optimizer, "first_memory": self.first_memory}
-        return {"kinds": self._kinds(), "names": self.names, "clients": self.store.state_dict(), **counters, **own}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """By name, so that accepted changes may add or remove clients."""
-        saved = {name: number for number, name in enumerate(state["names"])}
+    def load_state_dict(self, state: State) -> None:
+        """Clients are matched by name, so that accepted changes may add or remove some."""
+        saved_numbers = {name: number for number, name in enumerate(state["names"])}
         for number, name in enumerate(self.names):
-            for counter in ("rounds", "positions"):
-                getattr(self, counter)[number] = state[counter][saved[name]] if name in saved else 0
-        self.totals, self.server.state, self.first_memory = state["totals"], state["server"], state["first_memory"]
+            saved = saved_numbers.get(name)
+            self.rounds_done[number] = 0 if saved is None else state["rounds"][saved]
+            self._steps_on_task[number] = 0 if saved is None else state["positions"][saved]
+        self.totals = state["totals"]
+        self.local.first_memory = state["first_memory"]
         self.store.load_state_dict(state["clients"])
-        if state["kinds"] != self._kinds():
-            self.server.state = {}
-        elif self.server.optimizer:
-            groups = self.server.optimizer.state_dict()["param_groups"]
-            self.server.optimizer.load_state_dict({"state": state["optimizer"] or {}, "param_groups": groups})
 
+        server = self.local.server
+        is_same_server = state["kinds"] == self._kinds()
+        server.state = state["server"] if is_same_server else {}
+        if is_same_server and server.optimizer:
+            groups = server.optimizer.state_dict()["param_groups"]
+            server.optimizer.load_state_dict({"state": state["optimizer"] or {}, "param_groups": groups})
 
-_NO_HOOKS = Hooks({})
+    def _kinds(self) -> list[object]:
+        """If an accepted change alters these, the server starts afresh."""
+        local = self.local
+        return [type(local.method).__name__, type(local.server.optimizer).__name__, local.weights.shared]
 
+    def _pick_clients(self, ctx: Context) -> list[int]:
+        reseed_for(ctx, "clients")
+        count = self._settings.clients_per_round or len(self.names)
+        picked = np.sort(np.random.choice(len(self.names), count, replace=False))
+        turns_up = np.random.rand(count) >= self._settings.dropout
+        return picked[turns_up].tolist()
 
-def _forget(optimization: Optimizers) -> None:
-    optimization.clear_gradients()
-    for optimizer in optimization.named.values():
-        optimizer.state.clear()
+    def _replies(self, ctx: Context, present: list[int], round_weights: Weights) -> Iterator[Reply]:
+        """Each process trains one client of a wave. All then take in every outcome, in the clients' order."""
+        group = self.group
+        for first in range(0, len(present), group.size):
+            wave = present[first : first + group.size]
+            own_outcome = None
+            if group.rank < len(wave):
+                with hiding_other_processes():
+                    own_outcome = self.local.run(ctx, self._turn_of(wave[group.rank]), round_weights)
+            for client, outcome in zip(wave, group.all_gather(own_outcome), strict=False):
+                assert outcome is not None
+                if group.size > 1:
+                    outcome = trees.to_device(outcome, ctx.device)
+                self._take_in(ctx, client, outcome)
+                if outcome.reply:
+                    yield outcome.reply
+
+    def _turn_of(self, client: int) -> Turn:
+        name = self.names[client]
+        rounds_done = int(self.rounds_done[client])
+        return Turn(name, self.clients[name], rounds_done, int(self._steps_on_task[client]), self.store.get(name))
+
+    def _take_in(self, ctx: Context, client: int, outcome: Outcome) -> None:
+        engine = engine_of(ctx)
+        name = self.names[client]
+        engine.batch.global_size += outcome.samples_seen
+        self._steps_on_task[client] += outcome.steps
+        self._counts["bytes_down"] += outcome.bytes_down
+        if outcome.reply is None:
+            # The round is not counted, or it could end a task without that task being remembered.
+            warn(f"client {name} is left out of round {ctx.step + 1}: {outcome.failure}")
+            self._counts["left_out"] += 1
+            return
+
+        task_before = self.task_index(client, self.rounds_done[client])
+        self.rounds_done[client] += 1
+        if self.task_index(client, self.rounds_done[client]) != task_before:
+            self._steps_on_task[client] = 0
+        self._counts["clients"] += 1
+        self._counts["bytes_up"] += bytes_in(outcome.reply.message)
+        self.store.put(name, outcome.state)
+        engine.meter.merge(outcome.meter)
+
+    def _log_counts(self, ctx: Context) -> None:
+        """Every process has the same counts, so one logs them."""
+        if self.group.is_first:
+            ctx.log("bytes_up", self._counts["bytes_up"], count=0)
+            ctx.log("bytes_down", self._counts["bytes_down"], count=0)
+            if self._counts["left_out"]:
+                ctx.log("left_out", self._counts["left_out"], count=0)
+            ctx.log("clients", self._counts["clients"])

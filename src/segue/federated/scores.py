@@ -4,126 +4,181 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
-from segue import dist
+from segue.data.fields import InputDescription
 from segue.engine.context import Context
-from segue.engine.evaluation import Evaluator
+from segue.engine.evaluation import Directions, Evaluator
+from segue.engine.metrics import Scores
 from segue.federated.rounds import Round
+from segue.protocols import State
+from segue.runtime.topology import hiding_other_processes
+from segue.store.log import CLIENTS
 
-Tests = dict[str, dict[str, Callable[[], Evaluator]]]
-"""By client and task."""
-_Entry = tuple[str, int, str, str, float]
-"""Model, client, task, metric and score."""
+EvaluatorMakers = dict[str, dict[str, Callable[[], Evaluator]]]
+"""By client and task. An evaluator is made when it is needed, since there may be thousands."""
+
+GLOBAL = "global"
+"""The server's weights, with whatever stays local at the client."""
+LOCAL = "local"
+"""A client's weights as its last round left them."""
 
 
-class ClientScores:
-    """Stands in for one split's evaluator. `global` is the server's weights with whatever stays local at the client."""
+class _Score(NamedTuple):
+    model: str
+    client: int
+    task: str
+    metric: str
+    value: float
 
-    def __init__(self, name: str, tests: Tests, rounds: Round, local: bool) -> None:
-        self.name, self.tests, self.rounds = name, tests, rounds
-        self.models = ["global"] * bool(rounds.resident.shared) + ["local"] * (local or not rounds.resident.shared)
-        self.main = self.models[-1] if rounds.method.personal else self.models[0]
-        self.metrics: dict[str, Any] = {}
-        self.input: dict[str, Any] | None = None
-        self.limit: int | None = None
-        self.history: dict[str, dict[str, float]] = {"first": {}, "before": {}, "best": {}}
+
+class ClientScorer:
+    """A `SplitScorer` that goes client by client. It is also a hook, which scores the first weights."""
+
+    def __init__(self, split: str, makers: EvaluatorMakers, rounds: Round, scores_local: bool) -> None:
+        self.metrics: dict[str, object] = {}
+        self.input: InputDescription | None = None
+        self.batch_limit: int | None = None
+        self._split = split
+        self._makers = makers
+        self._rounds = rounds
+        self._weights = rounds.local.weights
+        self._has_several_tasks = any(len(tasks) > 1 for tasks in makers.values())
+        self._rising_metrics: list[str] = []
+        self._history: dict[str, dict[str, float]] = {"first": {}, "before": {}, "best": {}}
         """The untrained model's scores, the last ones before each task began, and the best ones since."""
-        rounds.keeps_all_weights |= local
 
-    def rehearse(self, ctx: Context) -> dict[str, bool | None]:
-        with dist.alone(), closing((evaluator := next(iter(next(iter(self.tests.values())).values()))()).stream):
-            found = {key.partition("/")[2]: direction for key, direction in evaluator.rehearse(ctx).items()}
-        self.input, self._rising = evaluator.input, {metric for metric, direction in found.items() if direction}
-        if self._has_sequences():
-            found |= {f"forgetting/{metric}": False for metric in self._rising}
-            found |= {f"forward_transfer/{metric}": True for metric in self._rising}
-        return {
-            f"{prefix}/{key}": value
-            for model in self.models
-            for prefix in self._prefixes(model)
-            for key, value in found.items()
-        }
+        if not self._weights.shared:
+            self._models = [LOCAL]
+        else:
+            self._models = [GLOBAL, LOCAL] if scores_local else [GLOBAL]
+        self._main_model = self._models[-1] if rounds.local.method.personal else self._models[0]
+        rounds.local.keeps_all_weights |= scores_local
+
+    def dry_run(self, ctx: Context) -> Directions:
+        first_client = next(iter(self._makers.values()))
+        with hiding_other_processes():
+            evaluator = next(iter(first_client.values()))()
+            with closing(evaluator.stream):
+                by_metric = {_metric_in(key): rises for key, rises in evaluator.dry_run(ctx).items()}
+        self.input = evaluator.input
+        self._rising_metrics = [metric for metric, rises in by_metric.items() if rises]
+        if self._has_several_tasks:
+            by_metric |= {f"forgetting/{metric}": False for metric in self._rising_metrics}
+            by_metric |= {f"forward_transfer/{metric}": True for metric in self._rising_metrics}
+        return {self._name_of(model, metric): rises for model in self._models for metric, rises in by_metric.items()}
 
     def on_step_start(self, ctx: Context) -> None:
-        if ctx.step == 0 and self._has_sequences():
-            self.history["first"] = {
-                f"{self.rounds.names[client]}/{task}/{metric}": score
-                for _, client, task, metric, score in self._score(ctx, ["global"])
-            }
+        if ctx.step == 0 and self._has_several_tasks:
+            scores = self._score_all(ctx, [GLOBAL])
+            self._history["first"] = {self._history_key(score): score.value for score in scores}
 
-    def run(self, ctx: Context) -> dict[str, Any]:
-        found: dict[str, list[float]] = {}
-        for model, client, task, metric, score in self._score(ctx, self.models):
-            place = "/".join(part.replace("/", "_") for part in (self.rounds.names[client], task))
-            found[f"{self.name}/{model}/clients/{place}/{metric}"] = [score]
-            for key, value in [(metric, score), *self._over_time(model, client, task, metric, score)]:
-                for prefix in self._prefixes(model):
-                    found.setdefault(f"{prefix}/{key}", []).append(value)
-        ordered = sorted(found.items(), key=lambda entry: ("/clients/" in entry[0], entry[0].count("/")))
-        return {key: fmean([each for each in values if not math.isnan(each)] or [math.nan]) for key, values in ordered}
+    def run(self, ctx: Context) -> Scores:
+        """Each client's scores, and their means over the clients and tasks."""
+        values: dict[str, list[float]] = {}
+        for score in self._score_all(ctx, self._models):
+            client = self._rounds.names[score.client].replace("/", "_")
+            task = score.task.replace("/", "_")
+            values[f"{self._split}/{score.model}{CLIENTS}{client}/{task}/{score.metric}"] = [score.value]
+            for metric, value in {score.metric: score.value, **self._update_history(score)}.items():
+                values.setdefault(self._name_of(score.model, metric), []).append(value)
+        most_general_first = sorted(values, key=lambda name: (CLIENTS in name, name.count("/")))
+        return {name: _mean_of_numbers(values[name]) for name in most_general_first}
 
     def tables(self) -> dict[str, Any]:
         return {}
 
-    def state_dict(self) -> dict[str, Any]:
-        return self.history
+    def state_dict(self) -> State:
+        return self._history
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.history = state
+    def load_state_dict(self, state: State) -> None:
+        self._history = state
 
-    def _prefixes(self, model: str) -> list[str]:
-        return [self.name] if model == self.main else [f"{self.name}/{model}"]
+    def _name_of(self, model: str, metric: str) -> str:
+        return f"{self._split}/{metric}" if model == self._main_model else f"{self._split}/{model}/{metric}"
 
-    def _has_sequences(self) -> bool:
-        return any(len(tasks) > 1 for tasks in self.tests.values())
+    def _history_key(self, score: _Score) -> str:
+        return f"{self._rounds.names[score.client]}/{score.task}/{score.metric}"
 
-    def _over_time(self, model: str, client: int, task: str, metric: str, score: float) -> Iterator[tuple[str, float]]:
-        names = [each.name for each in self.rounds.clients[self.rounds.names[client]]]
-        if task not in names or len(names) == 1 or metric not in self._rising or math.isnan(score):
-            return
-        done, (first, before, best) = int(self.rounds.rounds[client]), self.history.values()
-        reached, index = self.rounds.task_index(client, done - 1) if done else -1, names.index(task)
-        key = f"{self.rounds.names[client]}/{task}/{metric}"
-        if index > reached:
-            before[f"{model}/{key}"] = score
-            return
-        seen = f"{model}/{key}" in best
-        best[f"{model}/{key}"] = max(best.get(f"{model}/{key}", score), score)
-        if index < reached and seen:
-            yield f"forgetting/{metric}", best[f"{model}/{key}"] - score
-        if index and f"{model}/{key}" in before and key in first:
-            yield f"forward_transfer/{metric}", before[f"{model}/{key}"] - first[key]
+    def _task_names(self, client: int) -> list[str]:
+        return [task.name for task in self._rounds.clients[self._rounds.names[client]]]
 
-    def _score(self, ctx: Context, models: list[str]) -> list[_Entry]:
-        """The clients are shared among the processes."""
-        resident, found = self.rounds.resident, list[_Entry]()
-        numbers = [number for number, name in enumerate(self.rounds.names) if name in self.tests]
-        servers, own = resident.get(), numbers[dist.rank() :: dist.size()]
+    def _last_trained_task(self, client: int) -> int:
+        """Its index, or -1 before the client's first round."""
+        rounds_done = int(self._rounds.rounds_done[client])
+        return self._rounds.task_index(client, rounds_done - 1) if rounds_done else -1
+
+    def _update_history(self, score: _Score) -> dict[str, float]:
+        """Returns the forgetting and the forward transfer that this score shows, where they are defined."""
+        tasks = self._task_names(score.client)
+        is_followed = len(tasks) > 1 and score.task in tasks and score.metric in self._rising_metrics
+        if not is_followed or math.isnan(score.value):
+            return {}
+        first = self._history["first"]
+        before = self._history["before"]
+        best = self._history["best"]
+        key = self._history_key(score)
+        model_key = f"{score.model}/{key}"
+        index = tasks.index(score.task)
+        last_trained = self._last_trained_task(score.client)
+        if index > last_trained:
+            before[model_key] = score.value
+            return {}
+
+        changes = {}
+        was_scored = model_key in best
+        best[model_key] = max(best.get(model_key, score.value), score.value)
+        if index < last_trained and was_scored:
+            changes[f"forgetting/{score.metric}"] = best[model_key] - score.value
+        if index > 0 and model_key in before and key in first:
+            changes[f"forward_transfer/{score.metric}"] = before[model_key] - first[key]
+        return changes
+
+    def _score_all(self, ctx: Context, models: list[str]) -> list[_Score]:
+        """The clients are shared out among the processes, and every process gets all scores."""
+        group = self._rounds.group
+        clients = [number for number, name in enumerate(self._rounds.names) if name in self._makers]
+        server_weights = self._weights.get()
+        scores: list[_Score] = []
         try:
-            with dist.alone():
-                for client in own:
-                    weights = self.rounds.store.get(self.rounds.names[client]).get("weights", {})
+            with hiding_other_processes():
+                for client in clients[group.rank :: group.size]:
+                    stored = self._rounds.store.get(self._rounds.names[client]).get("weights", {})
                     for model in models:
-                        if ctx.step and not self.rounds.rounds[client] and (model == "local" or resident.local):
-                            continue  # It has no weights of its own yet.
-                        keys = weights if model == "local" else weights.keys() & resident.local
-                        resident.put(servers | {key: weights[key] for key in keys})
-                        found += self._score_client(ctx, model, client)
+                        if self._lacks_own_weights(ctx, client, model):
+                            continue
+                        keys = stored.keys() if model == LOCAL else stored.keys() & self._weights.local
+                        self._weights.put(server_weights | {key: stored[key] for key in keys})
+                        scores += self._score_client(ctx, model, client)
         finally:
-            resident.put(servers)
-        return sorted((entry for each in dist.all_gather(found) for entry in each), key=lambda entry: entry[1])
+            self._weights.put(server_weights)
+        return sorted(group.concatenate(scores), key=lambda score: score.client)
 
-    def _score_client(self, ctx: Context, model: str, client: int) -> Iterator[_Entry]:
-        name = self.rounds.names[client]
-        indices = {each.name: index for index, each in enumerate(self.rounds.clients[name])}
-        reached = self.rounds.task_index(client, max(int(self.rounds.rounds[client]) - 1, 0))
-        for task, make in self.tests[name].items():
-            evaluator = make()
-            evaluator.limit = self.limit
-            as_client = self.rounds.method.scoring(min(indices.get(task, reached), reached))
-            with closing(evaluator.stream), as_client if model == "local" else nullcontext():
+    def _lacks_own_weights(self, ctx: Context, client: int, model: str) -> bool:
+        """Before the first round, the first weights are every client's own."""
+        needs_own_weights = model == LOCAL or bool(self._weights.local)
+        return needs_own_weights and ctx.step > 0 and not self._rounds.rounds_done[client]
+
+    def _score_client(self, ctx: Context, model: str, client: int) -> Iterator[_Score]:
+        trained_tasks = self._task_names(client)[: max(self._last_trained_task(client), 0) + 1]
+        for task, make_evaluator in self._makers[self._rounds.names[client]].items():
+            evaluator = make_evaluator()
+            evaluator.batch_limit = self.batch_limit
+            # A task that the client has not reached is scored with the model of its latest one.
+            index = trained_tasks.index(task) if task in trained_tasks else len(trained_tasks) - 1
+            as_client = self._rounds.local.method.scoring(index)
+            with closing(evaluator.stream), as_client if model == LOCAL else nullcontext():
                 scores = evaluator.run(ctx)
-            for key, score in scores.items():
-                if isinstance(score, int | float):
-                    yield model, client, task, key.partition("/")[2], score
+            for key, value in scores.items():
+                if isinstance(value, int | float):
+                    yield _Score(model, client, task, _metric_in(key), value)
+
+
+def _metric_in(key: str) -> str:
+    """A score's name without its split."""
+    return key.partition("/")[2]
+
+
+def _mean_of_numbers(values: list[float]) -> float:
+    numbers = [value for value in values if not math.isnan(value)]
+    return fmean(numbers) if numbers else math.nan

@@ -1,73 +1,91 @@
-"""How the engine drives a method against forgetting."""
+"""Calling a method against forgetting while a task trains, and when it ends."""
 
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
 
 import numpy as np
 
-from segue import dist
 from segue._utils import trees
 from segue._utils.randomness import reseed
 from segue._utils.seeds import derive
 from segue.data.batches import Batch, MicroBatch
 from segue.data.indexed import IndexedStream
 from segue.data.pipeline import Pipeline
-from segue.engine.context import Context
-from segue.engine.evaluation import evaluating
+from segue.engine.context import Context, engine_of, reseed_for
+from segue.engine.task import evaluating
 from segue.lifelong.base import LifelongMethod, TaskData
-
-
-def end_task(method: LifelongMethod, ctx: Context, stream: IndexedStream) -> None:
-    """Every process does all of it, and so remembers the same."""
-    with dist.alone(), evaluating(ctx.task), ctx.meter.muted(True):
-        ctx.reseed("remember")
-        method.remember(ctx, TaskData(stream))
+from segue.protocols import State
+from segue.runtime.topology import hiding_other_processes
 
 
 def with_replay(batches: Iterator[Batch], method: LifelongMethod, pipeline: Pipeline) -> Iterator[Batch]:
     """Old samples share the forward pass with the new: BatchNorm would otherwise tell the two apart."""
     for batch in batches:
-        reseed(seed := derive(batch.seed, "replay"))
-        if (old := method.replay(batch.total)) is not None:
-            parts = [MicroBatch(p.index, p.rows, loaded=pipeline.needed(p.rows, batch.total)) for p in batch.parts]
-            for part in parts:
-                part.data = trees.take(old, list(part.loaded))
-            replayed = pipeline.finish(Batch(parts, batch.total, batch.epoch, seed))
-            for part, extra in zip(batch.parts, replayed.parts, strict=True):
-                part.data = trees.concatenate([part.data, extra.data], fields=True)
+        seed = derive(batch.seed, "replay")
+        reseed(seed)
+        old_samples = method.replay(batch.global_size)
+        if old_samples is not None:
+            replayed = Batch([], batch.global_size, batch.epoch, seed)
+            for micro_batch in batch.micro_batches:
+                rows = pipeline.rows_to_load(micro_batch.rows, batch.global_size)
+                data = trees.take(old_samples, list(rows))
+                replayed.micro_batches.append(MicroBatch(micro_batch.index, micro_batch.rows, False, data, rows))
+            pipeline.finish(replayed)
+            for new, old in zip(batch.micro_batches, replayed.micro_batches, strict=True):
+                new.data = trees.concatenate([new.data, old.data], fields=True)
         yield batch
 
 
+def end_task(method: LifelongMethod, ctx: Context, stream: IndexedStream) -> None:
+    with _remembering(ctx):
+        reseed_for(ctx, "remember")
+        method.remember(ctx, TaskData(stream))
+
+
 def try_out(method: LifelongMethod, ctx: Context, stream: IndexedStream) -> None:
-    """On a few samples, what would otherwise fail only once a whole task has trained."""
-    before, data = method.state_dict(), TaskData(stream)
-    with dist.alone(), evaluating(ctx.task), ctx.meter.muted(True):
+    """Remember and replay a few samples, which would otherwise fail only once a whole task has trained."""
+    state_before = method.state_dict()
+    data = TaskData(stream)
+    with _remembering(ctx):
         method.load_state_dict({})
         method.remember(ctx, data.only(np.arange(min(len(data), 2))))
-        if (old := method.replay(1)) is not None:
-            trees.concatenate([old, next(data.only(np.array([len(data) - 1])).batches())], fields=True)
-    method.load_state_dict(before)
+        old_sample = method.replay(1)
+        if old_sample is not None:
+            last_sample = next(data.only(np.array([len(data) - 1])).batches())
+            trees.concatenate([old_sample, last_sample], fields=True)
+    method.load_state_dict(state_before)
 
 
-class AcrossStages:
-    """The hook that makes a stage's end a task's. If the stage is then extended, that end is taken back."""
+@contextmanager
+def _remembering(ctx: Context) -> Iterator[None]:
+    """Every process goes through all of the data by itself, and so remembers the same."""
+    with hiding_other_processes(), evaluating(ctx.task), engine_of(ctx).meter.muted():
+        yield
+
+
+class RememberAtStageEnd:
+    """The hook that ends a task with its stage. If the stage is later made longer, that end is taken back."""
 
     def __init__(self, method: LifelongMethod, stream: IndexedStream) -> None:
-        self.method, self.stream = method, stream
-        self.before: dict[str, Any] | None = None
+        self._method = method
+        self._stream = stream
+        self._state_before_end: State | None = None
 
     def on_step_start(self, ctx: Context) -> None:
-        if self.before is not None:
-            self.method.load_state_dict(self.before)
-            self.before = None
+        self._take_back_end()
 
     def on_stage_end(self, ctx: Context) -> None:
-        self.on_step_start(ctx)
-        self.before = dict(self.method.state_dict())
-        end_task(self.method, ctx, self.stream)
+        self._take_back_end()
+        self._state_before_end = dict(self._method.state_dict())
+        end_task(self._method, ctx, self._stream)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"before": self.before}
+    def state_dict(self) -> State:
+        return {"before": self._state_before_end}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.before = state["before"]
+    def load_state_dict(self, state: State) -> None:
+        self._state_before_end = state["before"]
+
+    def _take_back_end(self) -> None:
+        if self._state_before_end is not None:
+            self._method.load_state_dict(self._state_before_end)
+            self._state_before_end = None

@@ -1,1 +1,1 @@
-"""Parameters and what changes them: patterns, freezing, groups, optimizers, schedules and averages."""
+"""What changes parameters: optimizers with their schedules, freezing, and weight averages."""

@@ -7,14 +7,18 @@ from segue._utils.patterns import covers, select
 
 def train_only(task: nn.Module, patterns: list[str]) -> None:
     """Freeze all else. What was built frozen thaws only if a pattern names it, or a wholly frozen module around it."""
-    chosen = {id(parameter) for parameter in select(task, patterns).values() if parameter.requires_grad}
-    for pattern in patterns:
-        matched = select(task, [pattern])
-        by_name = not pattern.startswith(("kind:", "type:", "not ")) and not covers(pattern, "")
-        if by_name and not any(parameter.requires_grad for parameter in matched.values()):
-            chosen |= {id(parameter) for parameter in matched.values() if parameter.is_floating_point()}
+    trains = {id(parameter) for parameter in select(task, patterns).values() if parameter.requires_grad}
+    for pattern in filter(_names_a_part, patterns):
+        matched = select(task, [pattern]).values()
+        if not any(parameter.requires_grad for parameter in matched):
+            trains |= {id(parameter) for parameter in matched if parameter.is_floating_point()}
     for parameter in task.parameters():
-        parameter.requires_grad_(id(parameter) in chosen)
+        parameter.requires_grad_(id(parameter) in trains)
+
+
+def _names_a_part(pattern: str) -> bool:
+    """As opposed to a kind, a type, an exclusion or the whole task."""
+    return not pattern.startswith(("kind:", "type:", "not ")) and not covers(pattern, "")
 
 
 def freeze(task: nn.Module, patterns: list[str]) -> None:
@@ -27,25 +31,25 @@ def frozen_modules(root: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     trains = [parameter.requires_grad for parameter in root.parameters()]
     if trains and not any(trains):
         return {prefix: root}
-    found: dict[str, nn.Module] = {}
+    frozen: dict[str, nn.Module] = {}
     for name, child in root.named_children():
-        found |= frozen_modules(child, f"{prefix}.{name}".lstrip("."))
-    return found
+        frozen |= frozen_modules(child, f"{prefix}.{name}".lstrip("."))
+    return frozen
 
 
 def frozen_keys(task: nn.Module) -> set[str]:
     """The keys of the task's state that training leaves alone."""
-    prefixes = tuple(f"{name}." for name in frozen_modules(task))
-    state = task.state_dict(keep_vars=True)
-    return {
-        key
-        for key, value in state.items()
-        if key.startswith(prefixes) or (isinstance(value, nn.Parameter) and not value.requires_grad)
-    }
+    frozen_prefixes = tuple(f"{name}." for name in frozen_modules(task))
+    keys = set()
+    for key, value in task.state_dict(keep_vars=True).items():
+        is_frozen_parameter = isinstance(value, nn.Parameter) and not value.requires_grad
+        if is_frozen_parameter or key.startswith(frozen_prefixes):
+            keys.add(key)
+    return keys
 
 
-def start_training(task: nn.Module) -> None:
-    """Training mode, but frozen modules stay in evaluation mode so that their statistics keep still."""
+def set_training_mode(task: nn.Module) -> None:
+    """Frozen modules stay in evaluation mode, so that their statistics keep still."""
     task.train()
     for module in frozen_modules(task).values():
         module.eval()

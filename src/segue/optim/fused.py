@@ -1,54 +1,41 @@
-"""Adam's fused kernel, called directly. On a small model, torch's Python around it takes as long as the kernel."""
+"""Adam's fused kernel, called directly. On a small MLP, torch's Python around it costs an eighth of each step."""
 
 from typing import Any
 
 import torch
-from torch import nn
-from torch.optim import optimizer as base
+from torch import Tensor, nn
 
-_PLAIN = (torch.optim.Adam, torch.optim.AdamW)
+from segue._utils import torch_private
 
 
-def step_directly(optimizer: Any) -> bool:
+def try_fused_step(optimizer: torch.optim.Optimizer) -> bool:
     """Do what `optimizer.step()` would, to the bit. Returns False, having done nothing, in any unusual case."""
-    if type(optimizer) not in _PLAIN or "step" in vars(optimizer) or _is_watched(optimizer):
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
         return False
-    calls = []
+    if "step" in vars(optimizer) or torch_private.has_step_hooks(optimizer):
+        return False
+    updates = []
     for group in optimizer.param_groups:
-        parameters = group["params"]
-        gradients = [each.grad for each in parameters]
-        states = [optimizer.state.get(each) for each in parameters]
-        if not (group["fused"] and type(group["lr"]) is float and parameters and all(states)) or group["amsgrad"]:
+        gradients = [parameter.grad for parameter in group["params"]]
+        states = [optimizer.state.get(parameter) for parameter in group["params"]]
+        if not all(states) or not _is_usual(group, gradients):
             return False
-        dtype, device = parameters[0].dtype, parameters[0].device
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            if type(parameter) is not nn.Parameter or gradient is None or gradient.is_sparse:
-                return False
-            if parameter.dtype is not dtype or parameter.device != device:
-                return False
-        calls.append((group, gradients, states))
+        updates.append((group, gradients, states))
     with torch.no_grad():
-        for group, gradients, states in calls:
-            steps = [state["step"] for state in states]
-            torch._foreach_add_(steps, 1)
-            (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
-                group["params"],
-                gradients,
-                [state["exp_avg"] for state in states],
-                [state["exp_avg_sq"] for state in states],
-                [],
-                steps,
-                lr=group["lr"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=False,
-                maximize=group["maximize"],
-            )
+        for update in updates:
+            torch_private.fused_adam_update(*update)
     return True
 
 
-def _is_watched(optimizer: Any) -> bool:
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or base._global_optimizer_pre_hooks or base._global_optimizer_post_hooks)
+def _is_usual(group: dict[str, Any], gradients: list[Tensor | None]) -> bool:
+    parameters = group["params"]
+    if not parameters or not group["fused"] or group["amsgrad"] or type(group["lr"]) is not float:
+        return False
+    dtype = parameters[0].dtype
+    device = parameters[0].device
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        if type(parameter) is not nn.Parameter or gradient is None or gradient.is_sparse:
+            return False
+        if parameter.dtype is not dtype or parameter.device != device:
+            return False
+    return True

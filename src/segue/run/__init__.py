@@ -1,1 +1,1 @@
-"""Runs: stages in order, their folder, and the commands that are built on them."""
+"""Drives a plan's stages: `api` loads the config, `runner` goes through the stages, and `stage` through the steps."""

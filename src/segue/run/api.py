@@ -8,26 +8,39 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import nn
 
+from segue._utils import sharded
 from segue._utils.notices import say
 from segue.config.layers import Source
 from segue.config.loading import Config, load
 from segue.config.spec import AsIs, Spec
 from segue.engine.task import model_of
-from segue.run.runner import Options, run
+from segue.run.runner import RunOptions, run
 from segue.store.folder import MODEL, RunFolder
 
 
 class Result(dict[str, Any]):
-    """What `result.json` holds, and the run's folder as `out`."""
+    """What `segue.train` returns: a dict with the content of the run's `result.json`.
+
+    Attributes:
+        out: The run's folder.
+
+    Example:
+        >>> import segue
+        >>> result = segue.train("digits", ["length=2"], out="runs/short")
+        >>> result.status, list(result.metrics)
+        ('finished', ['val/loss', 'val/loss/ce', 'val/accuracy'])
+    """
 
     out: Path
 
     @property
     def status(self) -> str:
+        """`finished`, or `unfinished` after `until`."""
         return self["status"]
 
     @property
     def metrics(self) -> dict[str, Any]:
+        """The scores of the last evaluation, by name."""
         return self.get("metrics", {})
 
 
@@ -43,29 +56,48 @@ def train(
     until: str | None = None,
     reuse: Iterable[str | PathLike[str]] = (),
 ) -> Result:
-    """Do what `segue train` does. `config` is a file, an experiment's name, or a dict that may hold live objects.
+    """Do what `segue train` does. The same call again resumes.
 
-    With live objects, going on in an existing folder takes `resume=True`. A live model holds the final weights on
-    return. Raises ConfigError or InputError for bad input, and Stopped after a signal.
+    Args:
+        config: A file, an experiment's name, or a dict, which may hold live objects. A live model has the final
+            weights on return.
+        overrides: Settings to change, such as `optimizer.lr=1e-3`.
+        out: The run folder; `runs/<config name>` by default.
+        new: Add the date and time to the folder's name, for a fresh run.
+        resume: Go on in an existing folder although the config holds live objects, which Segue cannot compare.
+        accept_changes: Go on although the latest stage's settings have changed.
+        redo: Train again from this stage, and move the old results aside.
+        until: Stop after this stage.
+        reuse: Runs, or folders of runs, from which to copy identical finished stages.
+
+    Raises:
+        InputError: For bad input. For a bad config, it is a ConfigError with all the problems.
+        Stopped: After a signal or `ctx.pause()`, once the run is saved.
+
+    Example:
+        >>> train("digits", ["length=2", "optimizer.lr=1e-3"], out="runs/slow").status
+        'finished'
     """
     loaded = load(config, [overrides] if isinstance(overrides, str) else overrides)
     for note in loaded.notes:
         say(f"note: {note}")
-    options = Options(new, resume, accept_changes, redo, until, [Path(each) for each in reuse])
+    options = RunOptions(new, resume, accept_changes, redo, until, [Path(path) for path in reuse])
     folder, content = run(loaded, Path(out).expanduser() if out else Path("runs", loaded.name), options)
     result = Result(content)
-    result.out = folder
+    result.out = folder.path
     if "stage" in result:
-        _fill_live_model(loaded, RunFolder(folder), result["stage"])
+        _fill_live_model(loaded, folder, result["stage"])
     return result
 
 
-def _fill_live_model(config: Config, folder: RunFolder, stage: str) -> None:
-    task = next(each for each in config.stages if each.name == stage).settings.task
+def _fill_live_model(config: Config, folder: RunFolder, stage_name: str) -> None:
+    task = next(stage for stage in config.stages if stage.name == stage_name).settings.task
     live = task.arguments.get("model") if isinstance(task, Spec) else task
-    if isinstance(live, AsIs) and isinstance(live.value, nn.Module):
-        model = model_of(live.value) if live is task else live.value
-        weights = load_file(folder.stage(stage) / MODEL)
-        # A task may wrap the model that it is given, and a sharded one is no plain module any more.
-        if weights.keys() <= model.state_dict().keys() and not hasattr(model, "unshard"):
-            model.load_state_dict(weights, strict=False)
+    if not isinstance(live, AsIs) or not isinstance(live.value, nn.Module):
+        return
+    model = model_of(live.value) if live is task else live.value
+    weights = load_file(folder.stage(stage_name) / MODEL)
+    # A task may wrap the model that it is given, and a sharded model is no plain module any more.
+    is_sharded = any(map(sharded.is_sharded, model.parameters()))
+    if weights.keys() <= model.state_dict().keys() and not is_sharded:
+        model.load_state_dict(weights, strict=False)

@@ -2,24 +2,33 @@
 
 import sys
 import time
-from typing import Any
 
 from rich import progress
 from rich.console import Console as RichConsole
 
 from segue._utils.notices import say
-from segue.engine.context import Context
+from segue.engine.context import Context, engine_of
+from segue.store.log import CLIENTS, Line
+
+_SECONDS_BETWEEN_REDRAWS = 0.2
 
 
 class Console:
-    """Shows progress on stderr."""
+    """Shows progress on stderr. Every run has this logger, unless its config removes it.
+
+    Example:
+        loggers: {console: null}
+    """
 
     def __init__(self) -> None:
         self._bar: progress.Progress | None = None
-        self._shown = 0.0
+        self._drawn_at = 0.0
+        self._loss_text = ""
 
     def start(self, ctx: Context) -> None:
-        self._ctx, self._since, self._loss = ctx, (time.monotonic(), ctx.step), ""
+        self._length = ctx.length
+        self._first_step = ctx.step
+        self._started_at = time.monotonic()
         if sys.stderr.isatty():
             self._bar = progress.Progress(
                 progress.TextColumn("{task.description}", markup=False),
@@ -31,36 +40,43 @@ class Console:
                 auto_refresh=False,  # Its thread would be forked along with the workers.
                 redirect_stdout=sys.stdout.isatty(),
             )
-            self._task = self._bar.add_task(ctx.stage, total=ctx.length, completed=ctx.step, status="")
+            self._bar_id = self._bar.add_task(ctx.stage, total=ctx.length, completed=ctx.step, status="")
             self._bar.start()
 
     def tick(self, ctx: Context) -> None:
-        if self._bar and ((now := time.monotonic()) - self._shown > 0.2 or ctx.finished):
-            self._shown = now
-            self._remember_loss(ctx.meter.means())
-            speed = (ctx.step - self._since[1]) / max(now - self._since[0], 1e-9)
-            self._bar.update(self._task, completed=ctx.step, status=f"{self._loss}{speed:.1f} steps/s", refresh=True)
-
-    def log(self, line: dict[str, Any]) -> None:
-        self._remember_loss(line)
-        if self._bar and "lr" in line:
+        if not self._bar:
             return
-        numbers = {
-            key: value
-            for key, value in line.items()
-            if isinstance(value, float) and not key.startswith("time/") and "/clients/" not in key
-        }
-        terms = [key for key in numbers if "/loss/" in key]
-        # A lone term would repeat the total.
-        shown = [f"{key} {value:.4g}" for key, value in numbers.items() if [key] != terms]
+        now = time.monotonic()
+        if now - self._drawn_at > _SECONDS_BETWEEN_REDRAWS or ctx.finished:
+            self._drawn_at = now
+            self._note_loss(engine_of(ctx).meter.means())
+            speed = (ctx.step - self._first_step) / max(now - self._started_at, 1e-9)
+            status = f"{self._loss_text}{speed:.1f} steps/s"
+            self._bar.update(self._bar_id, completed=ctx.step, status=status, refresh=True)
+
+    def log(self, line: Line) -> None:
+        self._note_loss(line)
+        is_training_line = "lr" in line
+        if self._bar and is_training_line:
+            return
+        names = [
+            name
+            for name, value in line.items()
+            if isinstance(value, float) and not name.startswith("time/") and CLIENTS not in name
+        ]
+        terms = [name for name in names if "/loss/" in name]
+        if len(terms) == 1:
+            names.remove(terms[0])  # It would repeat the total.
+        parts = [f"{line['stage']} step {line['step']}/{self._length}"]
+        parts += [f"{name} {line[name]:.4g}" for name in names]
         if "time/samples_per_s" in line:
-            shown.append(f"{line['time/samples_per_s']:,.0f} samples/s")
-        say("  ".join([f"{line['stage']} step {line['step']}/{self._ctx.length}", *shown]))
+            parts.append(f"{line['time/samples_per_s']:,.0f} samples/s")
+        say("  ".join(parts))
 
     def close(self) -> None:
         if self._bar:
             self._bar.stop()
 
-    def _remember_loss(self, values: dict[str, Any]) -> None:
+    def _note_loss(self, values: Line) -> None:
         if "train/loss" in values:
-            self._loss = f"loss {values['train/loss']:.4g}  "
+            self._loss_text = f"loss {values['train/loss']:.4g}  "

@@ -6,12 +6,10 @@ import subprocess
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import segue
-from segue import dist
 
 _LIBRARIES = ("torch", "torchvision", "torchmetrics", "numpy", "pillow", "safetensors")
 
@@ -20,7 +18,7 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def environment(device: torch.device, folder: Path) -> dict[str, Any]:
+def environment(device: torch.device, folder: Path, processes: int) -> dict[str, object]:
     """`folder` is where to look for the user's git commit."""
     hardware = {
         "system": platform.platform(),
@@ -34,11 +32,11 @@ def environment(device: torch.device, folder: Path) -> dict[str, Any]:
         "versions": versions,
         "hardware": hardware,
         "git": _git(folder),
-        "processes": dist.size(),
+        "processes": processes,
     }
 
 
-def _git(folder: Path) -> dict[str, Any] | None:
+def _git(folder: Path) -> dict[str, object] | None:
     try:
         command = ["git", "-C", str(folder), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
         described = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()

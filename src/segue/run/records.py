@@ -1,129 +1,149 @@
-"""What a run writes about itself: `run.json`, `result.json`, its config and each stage's record."""
+"""What a run writes about itself: `run.json`, `result.json`, its config and each stage's `stage.json`."""
 
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from segue import dist
 from segue._utils.files import write_json, write_text
 from segue._utils.notices import say, warn
+from segue.build.assembly import BuildOptions
+from segue.build.runtime import device_of
+from segue.build.training import Training
 from segue.config.loading import Config, to_yaml
+from segue.engine.context import Context, engine_of
 from segue.errors import SegueError, Stopped
-from segue.run import identity, provenance
-from segue.run.assembly import Start, Training
-from segue.run.plan import Planned
-from segue.runtime.device import pick_device
-from segue.runtime.processes import default_threads
-from segue.store.folder import CONFIG, FORMAT, RECORD, RESULT, RUN, RunFolder
-from segue.store.manifest import Checkpoint
-from segue.store.status import forgetting
+from segue.plan import identity
+from segue.plan.plan import PlannedStage
+from segue.run import provenance
+from segue.run.results import run_result
+from segue.runtime.cores import default_threads
+from segue.runtime.topology import Group
+from segue.store.checkpoints import Checkpoint
+from segue.store.folder import CONFIG, FORMAT, RECORD, RESULT, RUN, Document, RunFolder
 
 
-class Records:
-    """Every process calls these, and rank 0 alone writes."""
+class RunRecords:
+    """Every process of the group calls these methods, and the first alone writes."""
 
-    def __init__(self, config: Config, folder: RunFolder) -> None:
-        self.config, self.folder = config, folder
-        self.names = [stage.name for stage in config.stages]
-        self.threads = default_threads()
+    def __init__(self, config: Config, folder: RunFolder, group: Group) -> None:
         self.superseded: list[str] = []
         """The stages whose results are to be moved aside."""
-        self.announced = False
+        self.has_written_start = False
+        self._config = config
+        self._folder = folder
+        self._group = group
+        self._default_threads = default_threads()
 
-    def stage_record(self, planned: Planned, start: Start, checkpoint: Checkpoint | None) -> dict[str, Any]:
-        settings, before = planned.stage.settings, planned.record
-        same_launch = before.get("processes") == dist.size()
-        record = before | {
+    def stage_record(self, planned: PlannedStage, options: BuildOptions, checkpoint: Checkpoint | None) -> Document:
+        """The content of `stage.json` for a stage that starts, or resumes from this checkpoint."""
+        settings = planned.stage.settings
+        parent_record = self._folder.record(planned.parent[0]) if planned.parent else {}
+        record = planned.record | {
             "position": planned.position,
-            "settings": planned.essence,
+            "settings": planned.identity_settings,
             "facts": planned.facts,
-            "precision": start.precision,
-            "processes": dist.size(),
-            "threads": settings.runtime.threads or (before["threads"] if same_launch else self.threads),
-            "circumstances": identity.digest(
-                identity.circumstances(settings),
-                planned.parent and self.folder.record(planned.parent[0])["circumstances"],
-            ),
+            "precision": options.precision,
+            "processes": self._group.size,
+            "threads": self._threads(planned),
+            "circumstances": identity.digest(identity.reuse_conditions(settings), parent_record.get("circumstances")),
         }
         if checkpoint is None:
-            parent = (
-                [self.folder.record(planned.parent[0])["identity"], start.source and start.source.step]
-                if planned.parent
-                else None
-            )
-            own = identity.digest(planned.name, planned.essence, start.precision, parent)
-            return record | {"identity": own, "amendments": [], "sources": identity.source_digests(settings)}
-        if planned.changes:
-            record["amendments"] = [*before["amendments"], {"step": checkpoint.step, "changes": planned.changes}]
-            record["identity"] = identity.digest(before["identity"], planned.essence, checkpoint.step)
+            parent = None
+            if parent_record and options.earlier_stage:
+                parent = [parent_record["identity"], options.earlier_stage.checkpoint.step]
+            record["identity"] = identity.digest(planned.name, planned.identity_settings, options.precision, parent)
+            record["amendments"] = []
+            record["sources"] = identity.source_digests(settings)
+        elif planned.changes:
+            amendment = {"step": checkpoint.step, "changes": planned.changes}
+            record["amendments"] = [*planned.record["amendments"], amendment]
+            record["identity"] = identity.digest(record["identity"], planned.identity_settings, checkpoint.step)
         return record
 
-    def announce(self) -> None:
-        """The first writes of this start. Nothing before them has changed the folder."""
-        folder = self.folder
-        if not self.announced and dist.rank() == 0:
-            home = self.config.folders[-1] if self.config.folders else Path.cwd()
-            environment = provenance.environment(pick_device(self.config.stages[0].settings.runtime.device), home)
-            info = folder.info() or {"format": FORMAT, **environment, "starts": [], "changes": []}
-            last = (info["starts"] or [environment])[-1]
-            if differing := [key for key in ("versions", "hardware") if last[key] != environment[key]]:
-                warn(f"the {' and '.join(differing)} have changed since the last start, so the bits may too")
-            if self.superseded:
-                say(f"Moved the old results of {', '.join(self.superseded)} to {folder.set_aside(self.superseded)}.")
-            if self.superseded or "id" not in info:
-                info["id"] = uuid.uuid4().hex
-            info["starts"].append({"time": provenance.now(), "directory": str(Path.cwd()), **environment})
-            write_json(folder.path / RUN, info | {"stages": self.names})
-        self.announced = True
-        dist.barrier()
+    def write_start(self) -> None:
+        """Note this launch in `run.json`, once. Nothing before this has changed the folder."""
+        if not self.has_written_start and self._group.is_first:
+            self._write_start()
+        self.has_written_start = True
+        self._group.barrier()
 
-    def begin(self, planned: Planned, training: Training, record: dict[str, Any]) -> None:
+    def write_stage_start(self, planned: PlannedStage, training: Training, record: Document) -> None:
         """The stage is built and its state fits, so the folder may now say that it is running with these settings."""
-        folder, ctx = self.folder, training.ctx
+        ctx = training.ctx
         if planned.changes:
-            ctx.optimization.schedule(ctx.progress)
-            say("\n  ".join([f"Accepted at step {ctx.step} of {ctx.stage}:", *planned.changes]))
-            if ctx.lr is not None and ctx.optimization.lr not in (None, ctx.lr):
-                say(f"The rate jumps from {ctx.lr:.3g} to {ctx.optimization.lr:.3g}.")
-        record |= {
-            "length": ctx.length,
-            "steps_per_epoch": ctx.clock.steps_per_epoch,
-            "weights": "average" if training.scores_average else "live",
-        }
-        if dist.rank() == 0:
-            info = folder.info()
-            info["starts"][-1].setdefault("stages", []).append(
-                {"stage": ctx.stage, "step": ctx.step, "threads": record["threads"]}
-            )
+            _announce_changes(ctx, planned.changes)
+        if self._group.is_first:
+            record = record | {
+                "length": ctx.length,
+                "steps_per_epoch": ctx.clock.steps_per_epoch,
+                "weights": "average" if training.scored_average else "live",
+            }
+            info = self._folder.info()
+            launch = info["starts"][-1]
+            place = {"stage": ctx.stage, "step": ctx.step}
+            launch.setdefault("stages", []).append({**place, "threads": record["threads"]})
             if planned.changes:
-                info["changes"].append(
-                    {"time": provenance.now(), "stage": ctx.stage, "step": ctx.step, "changes": planned.changes}
-                )
-            write_json(folder.path / RESULT, {"status": "running"})
+                info["changes"].append({"time": provenance.now(), **place, "changes": planned.changes})
+            write_json(self._folder.path / RESULT, {"status": "running"})
             (ctx.out / RESULT).unlink(missing_ok=True)
             write_json(ctx.out / RECORD, record)
-            write_json(folder.path / RUN, info)
-            write_text(folder.path / CONFIG, to_yaml(self.config.resolved(anywhere=True)))
-        trainable = sum(each.numel() for each in ctx.task.parameters() if each.requires_grad)
-        where = f"{ctx.device.type}{f' x {dist.size()}' if dist.size() > 1 else ''}, {record['precision']}"
+            write_json(self._folder.path / RUN, info)
+            self._write_config()
+
+        trainable = sum(parameter.numel() for parameter in ctx.task.parameters() if parameter.requires_grad)
+        devices = ctx.device.type if self._group.size == 1 else f"{ctx.device.type} x {self._group.size}"
         say(
-            f"Training {ctx.stage} in {folder.path}: {ctx.length:,} steps, {trainable:,} trainable parameters, {where}."
+            f"Training {ctx.stage} in {self._folder.path}: {ctx.length:,} steps, "
+            f"{trainable:,} trainable parameters, {devices}, {record['precision']}."
         )
 
-    def interrupt(self, error: BaseException) -> None:
-        if dist.rank() == 0 and self.announced and self.folder.result().get("status") == "running":
+    def write_interruption(self, error: BaseException) -> None:
+        if self._group.is_first and self.has_written_start and self._folder.result().get("status") == "running":
             outcome = {"status": "stopped"} if isinstance(error, Stopped) else {"status": "failed", "error": str(error)}
             with suppress(SegueError):  # The disk may be the cause.
-                write_json(self.folder.path / RESULT, outcome)
+                write_json(self._folder.path / RESULT, outcome)
 
-    def conclude(self, plan: list[Planned]) -> dict[str, Any]:
-        stages = {each.name: self.folder.result(each.name) for each in plan}
-        status = "finished" if len(plan) == len(self.names) else "unfinished"
-        result = stages[plan[-1].name] | {"status": status, "stages": stages}
-        result |= {"forgetting": found} if (found := forgetting(stages)) else {}
-        if dist.rank() == 0:
-            write_text(self.folder.path / CONFIG, to_yaml(self.config.resolved(anywhere=True)))
-            self.folder.publish_weights(plan[-1].name)
-            write_json(self.folder.path / RESULT, result)
+    def write_result(self, plan: list[PlannedStage]) -> Document:
+        stage_results = {planned.name: self._folder.result(planned.name) for planned in plan}
+        result = run_result(stage_results, is_finished=len(plan) == len(self._config.stages))
+        if self._group.is_first:
+            self._write_config()
+            self._folder.publish_weights(plan[-1].name)
+            write_json(self._folder.path / RESULT, result)
         return result
+
+    def _threads(self, planned: PlannedStage) -> int:
+        """The thread count changes the bits, so a resume on as many processes keeps the recorded one."""
+        if planned.stage.settings.runtime.threads:
+            return planned.stage.settings.runtime.threads
+        if planned.record.get("processes") == self._group.size:
+            return planned.record["threads"]
+        return self._default_threads
+
+    def _write_start(self) -> None:
+        config = self._config
+        code_folder = config.folders[-1] if config.folders else Path.cwd()
+        environment = provenance.environment(device_of(config.stages[0]), code_folder, self._group.size)
+        info = self._folder.info() or {"format": FORMAT, **environment, "starts": [], "changes": []}
+        previous = info["starts"][-1] if info["starts"] else environment
+        if differing := [key for key in ("versions", "hardware") if previous[key] != environment[key]]:
+            warn(f"the {' and '.join(differing)} have changed since the last start, so the bits may too")
+        if self.superseded:
+            moved_to = self._folder.set_aside(self.superseded)
+            say(f"Moved the old results of {', '.join(self.superseded)} to {moved_to}.")
+        if self.superseded or "id" not in info:
+            info["id"] = uuid.uuid4().hex
+        info["starts"].append({"time": provenance.now(), "directory": str(Path.cwd()), **environment})
+        info["stages"] = [stage.name for stage in config.stages]
+        write_json(self._folder.path / RUN, info)
+
+    def _write_config(self) -> None:
+        write_text(self._folder.path / CONFIG, to_yaml(self._config.resolved(anywhere=True)))
+
+
+def _announce_changes(ctx: Context, changes: list[str]) -> None:
+    optimizers = engine_of(ctx).optimizers
+    optimizers.apply_schedules(ctx.progress)
+    say("\n  ".join([f"Accepted at step {ctx.step} of {ctx.stage}:", *changes]))
+    if ctx.lr is not None and optimizers.lr not in (None, ctx.lr):
+        say(f"The rate jumps from {ctx.lr:.3g} to {optimizers.lr:.3g}.")

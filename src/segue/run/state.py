@@ -1,90 +1,140 @@
-"""One map from names to things with a `state_dict`. It is all that checkpointing sees."""
+"""All of a stage's state, as one map from names to objects with a `state_dict`. It is all that checkpointing sees.
+
+Checkpoints hold these names and the keys of each object's state, so neither changes when the code is renamed.
+"""
 
 import sys
 from typing import Any
 
 from torch import nn
 
-from segue import dist
-from segue._utils import trees
+from segue import protocols
+from segue._utils import torch_private, trees
+from segue.build.training import Training
 from segue.checkpoint.writing import encode_state
+from segue.config.catalog import KINDS
 from segue.config.nodes import dotted
 from segue.config.spec import Spec, walk
-from segue.data.iterable import IterableStream
+from segue.data.indexed import IndexedStream
+from segue.data.streams import Stream
+from segue.engine.context import Context, engine_of
 from segue.errors import InputError, describe
-from segue.run.assembly import Training
+from segue.protocols import State
+from segue.runtime.topology import Group
 
-_OTHER_KINDS = ("average", "federated_method", "gradient_transform", "strategy")
 
+class StageState:
+    def __init__(self, training: Training, further: dict[str, object] | None = None) -> None:
+        candidates = _candidates(training) | (further or {})
+        offers = {name: protocols.ask(protocols.Stateful, candidate) for name, candidate in candidates.items()}
+        self._savers = {name: offer.state_dict for name, offer in offers.items() if offer.state_dict}
+        self._loaders = {name: offers[name].load_state_dict for name in self._savers}
 
-class State:
-    def __init__(self, training: Training, **further: Any) -> None:
-        ctx = training.ctx
-        parts: dict[str, Any] = {
-            "task": ctx.task,
-            "task_metrics": _MetricsInside(ctx.task),
-            "optimizers": ctx.optimization,
-            "scaler": ctx.runtime.precision.scaler,
-            "average": training.average,
-            "position": ctx,
-            "meter": ctx.meter,
-            "best": training.best,
-            "loop": training.step,
-            "lifelong": training.lifelong if training.streams else None,  # In a federation, each client has its own.
-            **{dotted(path): part for path, part in (training.schedules | training.listeners).items()},
-            **{f"gradient_transforms.{i}": each for i, each in enumerate(ctx.optimization.gradient_transforms)},
-            "lifelong.before": training.hooks.named.get("lifelong"),
-            **further,
-        }
-        for path, spec in walk(training.stage.settings):
-            if isinstance(spec, Spec) and spec.kind in _OTHER_KINDS:
-                parts.setdefault(dotted(path), training.builder.built.get(spec.path))
-        for stream in training.streams.values():
-            name = stream.pipeline.name
-            parts[name], parts[f"{name}.collate"] = stream, stream.pipeline.collate
-            parts[f"{name}.dataset"] = None if isinstance(stream, IterableStream) else stream.dataset
-            for key in ("transforms", "batch_transforms"):
-                parts |= {f"{name}.{key}.{i}": each.transform for i, each in enumerate(getattr(stream.pipeline, key))}
-        for split, evaluator in training.evaluators.items():
-            parts[f"data.{split}"] = evaluator
-            parts |= {f"data.{split}.metrics.{name}": metric for name, metric in evaluator.metrics.items()}
-        self.parts = {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+    def state_dict(self) -> State:
+        return {name: save() for name, save in self._savers.items()}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self.parts.items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A part that is new since the save starts afresh."""
-        for name, part in self.parts.items():
+    def load_state_dict(self, state: State) -> None:
+        """An object that is new since the save starts afresh."""
+        for name, load in self._loaders.items():
             try:
-                if name in state:
-                    part.load_state_dict(state[name])
+                if load and name in state:
+                    load(state[name])
             except Exception as error:
                 raise InputError(f"the saved state of {name} does not fit: {describe(error)}") from error
 
     def check(self) -> None:
         """Say now, and not at the first save, what cannot be saved."""
-        for name, part in self.parts.items():
-            if not hasattr(part, "load_state_dict"):
+        for name, load in self._loaders.items():
+            if not load:
                 raise InputError(f"{name} has a state_dict but no load_state_dict, so it could not be resumed")
         encode_state(self.state_dict())
 
 
-class _MetricsInside:
+def _candidates(training: Training) -> dict[str, object]:
+    """Everything that may have state."""
+    ctx = training.ctx
+    engine = engine_of(ctx)
+    candidates: dict[str, object] = {
+        "task": ctx.task,
+        "task_metrics": _MetricsInTask(ctx.task, engine.topology.batch),
+        "optimizers": engine.optimizers,
+        "scaler": engine.runtime.precision.scaler,
+        "average": training.average,
+        "position": _Position(ctx),
+        "meter": engine.meter,
+        "best": training.best,
+        "loop": training.procedure.step,
+        **training.procedure.state,
+    }
+    for path, component in {**training.schedules, **training.listeners}.items():
+        candidates[dotted(path)] = component
+    for index, transform in enumerate(engine.optimizers.gradient_transforms):
+        candidates[f"gradient_transforms.{index}"] = transform
+    for path, spec in walk(training.stage.settings):
+        if isinstance(spec, Spec) and spec.kind and KINDS[spec.kind].checkpointed:
+            candidates.setdefault(dotted(path), training.components.get(spec.path))
+    for stream in training.streams.values():
+        candidates |= _parts_of_stream(stream)
+    for split, evaluator in training.evaluators.items():
+        candidates[f"data.{split}"] = evaluator
+        for name, metric in evaluator.metrics.items():
+            candidates[f"data.{split}.metrics.{name}"] = metric
+    return candidates
+
+
+def _parts_of_stream(stream: Stream) -> dict[str, object]:
+    name = stream.pipeline.name
+    parts: dict[str, object] = {name: stream, f"{name}.collate": stream.pipeline.collate}
+    if isinstance(stream, IndexedStream):  # An iterable dataset's state is part of its stream's.
+        parts[f"{name}.dataset"] = stream.dataset
+    return parts | stream.pipeline.named_transforms()
+
+
+class _Position:
+    """How far the loop has got."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._engine = engine_of(ctx)
+
+    def state_dict(self) -> State:
+        return {
+            "step": self._ctx.step,
+            "epoch": self._ctx.epoch,
+            "lr": self._ctx.lr,
+            "stopping": self._engine.stop_requested,
+            "skipped_steps": self._engine.skipped_steps,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._ctx.step = state["step"]
+        self._ctx.epoch = state["epoch"]
+        self._ctx.lr = state["lr"]
+        self._engine.stop_requested = state["stopping"]
+        # A rollback loads a checkpoint from before the step that it has just decided to skip.
+        self._engine.skipped_steps = sorted({*self._engine.skipped_steps, *state["skipped_steps"]})
+
+
+class _MetricsInTask:
     """torchmetrics leaves a metric's running state out of the `state_dict` of the module that holds it."""
 
-    def __init__(self, task: nn.Module) -> None:
-        base = getattr(sys.modules.get("torchmetrics"), "Metric", ())
-        self.metrics: dict[str, Any] = {name: each for name, each in task.named_modules() if isinstance(each, base)}
+    def __init__(self, task: nn.Module, group: Group) -> None:
+        self._group = group
+        self._metrics: dict[str, Any] = {}
+        # Importing it takes seconds, and the task can hold none of its metrics unless it has been imported.
+        if torchmetrics := sys.modules.get("torchmetrics"):
+            modules = task.named_modules()
+            self._metrics = {name: module for name, module in modules if isinstance(module, torchmetrics.Metric)}
 
-    def state_dict(self) -> dict[str, Any]:
-        """By rank, since each has seen its own samples."""
-        own = {name: {"_update_count": each.update_count, **each.metric_state} for name, each in self.metrics.items()}
-        return {"ranks": dist.all_gather(own) if own else []}
+    def state_dict(self) -> State:
+        """By rank, since each process has seen its own samples."""
+        states = {name: torch_private.running_state(metric) for name, metric in self._metrics.items()}
+        return {"ranks": self._group.all_gather(states) if states else []}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        state = saved["ranks"][dist.rank()] if dist.rank() < len(saved["ranks"]) else {}
-        for name in state.keys() & self.metrics.keys():
-            for key, value in trees.to_device(state[name], self.metrics[name].device).items():
-                setattr(self.metrics[name], key, value)
-            self.metrics[name]._computed = None
+    def load_state_dict(self, saved: State) -> None:
+        if self._group.rank >= len(saved["ranks"]):
+            return
+        for name, state in saved["ranks"][self._group.rank].items():
+            if name in self._metrics:
+                metric = self._metrics[name]
+                torch_private.set_running_state(metric, trees.to_device(state, metric.device))

@@ -4,73 +4,79 @@ torch's wrapper is not used. It regroups its buckets after the first step, which
 the bits after a resume; it needs a pass on every process; and it syncs only what runs inside its own `forward`.
 """
 
-from typing import Any
-
 import torch
 import torch.distributed as torch_dist
 from pydantic import PositiveFloat
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from segue import dist
 from segue.errors import InputError
 from segue.runtime.strategy import Strategy
+from segue.runtime.topology import visible_processes
 
 
 class Parallel(Strategy):
-    """What all strategies for several processes share: rank 0's weights at the start, and its buffers at each step."""
+    """The base of the strategies for several processes: rank 0's weights at the start, and its buffers at each step."""
 
     def prepare(self, task: nn.Module, device: torch.device) -> None:
         super().prepare(task, device)
         for tensor in (*task.parameters(), *task.buffers()):
-            _broadcast([tensor])
-        self.watch_buffers(task)
+            _copy_from_rank_zero([tensor])
+        self.find_buffers(task)
 
-    def watch_buffers(self, task: nn.Module) -> None:
-        saved = task.state_dict().keys()
-        self._buffers = [
-            (module, name)
-            for prefix, module in task.named_modules()
-            for name, _ in module.named_buffers(recurse=False)
-            if f"{prefix}.{name}".lstrip(".") in saved
-        ]
+    def find_buffers(self, task: nn.Module) -> None:
+        """Note where the checkpointed buffers are. A module may replace one, so the tensors themselves are not kept."""
+        saved_keys = task.state_dict().keys()
+        self._buffers: list[tuple[nn.Module, str]] = []
+        for prefix, module in task.named_modules():
+            for name, _ in module.named_buffers(recurse=False):
+                if f"{prefix}.{name}".lstrip(".") in saved_keys:
+                    self._buffers.append((module, name))
 
     def finish_step(self) -> None:
-        _broadcast([getattr(module, name) for module, name in self._buffers])
+        _copy_from_rank_zero([getattr(module, name) for module, name in self._buffers])
 
 
 @torch.no_grad()
-def _broadcast(tensors: list[Tensor]) -> None:
-    """In one message, whatever their types."""
-    if not tensors or dist.size() == 1:
+def _copy_from_rank_zero(tensors: list[Tensor]) -> None:
+    """They travel in one message, whatever their dtypes."""
+    processes = visible_processes()
+    if not tensors or processes.size == 1:
         return
-    tensors = sorted(tensors, key=Tensor.element_size, reverse=True)  # So that each starts on a multiple of its width.
+    # Widest first, so that each starts on a multiple of its element size.
+    tensors = sorted(tensors, key=Tensor.element_size, reverse=True)
     message = torch.cat([tensor.reshape(-1).view(torch.uint8) for tensor in tensors])
     torch_dist.broadcast(message, 0)
-    if dist.rank():
-        for tensor, piece in zip(tensors, message.split([tensor.nbytes for tensor in tensors]), strict=True):
+    if not processes.is_first:
+        pieces = message.split([tensor.nbytes for tensor in tensors])
+        for tensor, piece in zip(tensors, pieces, strict=True):
             tensor.copy_(piece.view(tensor.dtype).view(tensor.shape))
 
 
 class _Bucket:
+    """The gradients of several parameters in one flat tensor, which is summed in one collective."""
+
     def __init__(self, parameters: list[nn.Parameter]) -> None:
         self.parameters = parameters
+        self.gradients_awaited = 0
         sizes = [parameter.numel() for parameter in parameters]
-        self.flat = parameters[0].new_zeros(sum(sizes) + len(parameters))
-        # The tail counts who had a gradient: a parameter that no process used must keep None, as it would on one.
-        *pieces, self.users = self.flat.split([*sizes, len(parameters)])
-        self.views = [
-            piece.as_strided(each.shape, torch.empty_like(each, device="meta").stride())
-            for piece, each in zip(pieces, parameters, strict=True)
+        self._flat = parameters[0].new_zeros(sum(sizes) + len(parameters))
+        # The tail counts the processes that had a gradient. A parameter that none used must keep None.
+        *pieces, self._use_counts = self._flat.split([*sizes, len(parameters)])
+        self._views = [
+            piece.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
+            for piece, parameter in zip(pieces, parameters, strict=True)
         ]
-        self.waiting_for = 0
+        self._has_unused = False
 
-    def send(self) -> Any:
-        self.users.fill_(1)
-        self.unused = [index for index, parameter in enumerate(self.parameters) if parameter.grad is None]
-        for index, (parameter, view) in enumerate(zip(self.parameters, self.views, strict=True)):
+    def send(self) -> torch_dist.Work:
+        self._use_counts.fill_(1)
+        self._has_unused = False
+        for index, (parameter, view) in enumerate(zip(self.parameters, self._views, strict=True)):
             if parameter.grad is None:
                 view.zero_()
-                self.users[index] = 0
+                self._use_counts[index] = 0
+                self._has_unused = True
             elif parameter.grad.is_sparse:
                 raise InputError(
                     "sparse gradients cannot be summed over processes; build the embedding with sparse=False"
@@ -78,70 +84,88 @@ class _Bucket:
             else:
                 view.copy_(parameter.grad)
             parameter.grad = None
-        return torch_dist.all_reduce(self.flat, async_op=True)
+        return torch_dist.all_reduce(self._flat, async_op=True)
 
     def receive(self) -> None:
-        users = self.users.tolist() if self.unused else None
-        for index, (parameter, view) in enumerate(zip(self.parameters, self.views, strict=True)):
+        # Reading the counts waits for the device, and is needless if this process used every parameter.
+        use_counts = self._use_counts.tolist() if self._has_unused else [1] * len(self.parameters)
+        for parameter, view, use_count in zip(self.parameters, self._views, use_counts, strict=True):
             if parameter.grad is not None:
                 raise InputError(
                     "a gradient arrived twice in one pass; use torch's checkpoint with use_reentrant=False"
                 )
-            parameter.grad = view if users is None or users[index] else None
+            parameter.grad = view if use_count else None
 
 
-class DDP(Parallel):
-    """Every process holds the whole task and a share of each batch."""
+class _Layout:
+    """One phase's parameters in buckets, last parameter first, which is roughly the order in which gradients appear."""
 
-    def __init__(self, bucket_mb: PositiveFloat = 25.0) -> None:
-        self.bucket_bytes = bucket_mb * 2**20
-        self._layouts: dict[int, list[_Bucket]] = {}
-        self._bucket_of: dict[int, dict[int, _Bucket]] = {}
-        self._hooks: list[Any] = []
-        self._sending = False
-
-    def start_gradients(self, parameters: list[nn.Parameter]) -> None:
-        self._phase = id(parameters)
-        if self._phase not in self._layouts:
-            self._lay_out(parameters)
-        self._buckets = self._layouts[self._phase]
-        self._sent: list[Any] = []
-        for bucket in self._buckets:
-            bucket.waiting_for = len(bucket.parameters)
-
-    def start_pass(self, last: bool) -> None:
-        self._sending = last
-
-    def finish_gradients(self) -> None:
-        self._sending = False
-        self._sent += [bucket.send() for bucket in self._buckets[len(self._sent) :]]
-        for bucket, transfer in zip(self._buckets, self._sent, strict=True):
-            transfer.wait()
-            bucket.receive()
-
-    def release(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def _lay_out(self, parameters: list[nn.Parameter]) -> None:
-        """Last parameter first, which is roughly the order in which gradients appear."""
+    def __init__(self, parameters: list[nn.Parameter], bucket_bytes: float) -> None:
         groups: list[list[nn.Parameter]] = []
         filled = 0
-        hooked = {key for buckets in self._bucket_of.values() for key in buckets}
         for parameter in reversed(parameters):
-            if not groups or filled >= self.bucket_bytes or groups[-1][0].dtype != parameter.dtype:
+            if not groups or filled >= bucket_bytes or groups[-1][0].dtype != parameter.dtype:
                 groups.append([])
                 filled = 0
             groups[-1].append(parameter)
             filled += parameter.nbytes
-            if id(parameter) not in hooked:
-                self._hooks.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
-        buckets = self._layouts[self._phase] = [_Bucket(group) for group in groups]
-        self._bucket_of[self._phase] = {id(each): bucket for bucket in buckets for each in bucket.parameters}
+        self.buckets = [_Bucket(group) for group in groups]
+        self.bucket_of = {id(parameter): bucket for bucket in self.buckets for parameter in bucket.parameters}
+
+
+class DDP(Parallel):
+    """Every process holds the whole task and a share of each batch.
+
+    Args:
+        bucket_mb: Gradients are summed in buckets of about this many megabytes.
+
+    Example:
+        runtime: {strategy: {type: ddp, bucket_mb: 50}}
+    """
+
+    def __init__(self, bucket_mb: PositiveFloat = 25.0) -> None:
+        self.bucket_bytes = bucket_mb * 2**20
+        self._layouts: dict[int, _Layout] = {}
+        """By the id of a phase's list of parameters."""
+        self._hooks: dict[int, RemovableHandle] = {}
+        """By the id of a parameter."""
+        self._is_last_pass = False
+
+    def start_gradients(self, parameters: list[nn.Parameter]) -> None:
+        if id(parameters) not in self._layouts:
+            self._layouts[id(parameters)] = _Layout(parameters, self.bucket_bytes)
+            for parameter in parameters:
+                if id(parameter) not in self._hooks:
+                    self._hooks[id(parameter)] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+        self._layout = self._layouts[id(parameters)]
+        self._transfers: list[torch_dist.Work] = []
+        for bucket in self._layout.buckets:
+            bucket.gradients_awaited = len(bucket.parameters)
+
+    def start_pass(self, last: bool) -> None:
+        self._is_last_pass = last
+
+    def finish_gradients(self) -> None:
+        self._is_last_pass = False
+        for bucket in self._unsent_buckets():
+            self._transfers.append(bucket.send())
+        for bucket, transfer in zip(self._layout.buckets, self._transfers, strict=True):
+            transfer.wait()
+            bucket.receive()
+
+    def release(self) -> None:
+        for hook in self._hooks.values():
+            hook.remove()
+
+    def _unsent_buckets(self) -> list[_Bucket]:
+        return self._layout.buckets[len(self._transfers) :]
 
     def _on_gradient(self, parameter: Tensor) -> None:
-        if self._sending and (bucket := self._bucket_of[self._phase].get(id(parameter))):
-            bucket.waiting_for -= 1
-            # Always in the same order, whichever is ready first.
-            while len(self._sent) < len(self._buckets) and self._buckets[len(self._sent)].waiting_for == 0:
-                self._sent.append(self._buckets[len(self._sent)].send())
+        if not self._is_last_pass or id(parameter) not in self._layout.bucket_of:
+            return
+        self._layout.bucket_of[id(parameter)].gradients_awaited -= 1
+        # Every process must send in the same order, whichever bucket is ready first.
+        for bucket in self._unsent_buckets():
+            if bucket.gradients_awaited:
+                break
+            self._transfers.append(bucket.send())

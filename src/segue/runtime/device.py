@@ -6,29 +6,27 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from segue.config import settings
+from segue._utils import torch_private
 from segue.errors import InputError
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # torch 2.9 reuses a weight's cast from under `no_grad`, and the weight then gets no gradient. 2.14 is known not to.
 _CACHE_CASTS = torch.__version__ >= "2.14"
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The numbers of two of glibc's `mallopt` settings.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def pick_device(wanted: str) -> torch.device:
-    available: dict[str, Any] = {
-        "cuda": torch.cuda.is_available,
-        "mps": torch.backends.mps.is_available,
-        "cpu": lambda: True,
-    }
+    """`wanted` is `auto`, `cpu`, `cuda` or `mps`."""
     if wanted == "auto":
-        alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
-        wanted = next(name for name, check in available.items() if check() and (alone or name != "mps"))
-    elif not available[wanted]():
+        wanted = _best_device_type()
+    elif not torch.get_device_module(wanted).is_available():
         raise InputError(f"torch finds no {wanted} device here")
     if wanted != "cuda":
         return torch.device(wanted)
@@ -38,63 +36,92 @@ def pick_device(wanted: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def _best_device_type() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    is_only_process = int(os.environ.get("WORLD_SIZE", 1)) == 1
+    return "mps" if is_only_process and torch.backends.mps.is_available() else "cpu"
+
+
 def pick_precision(wanted: str, device: torch.device) -> str:
+    """`auto` becomes `bf16` where the hardware has it, and `fp32` elsewhere."""
     if wanted != "auto":
         return wanted
     if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    native = device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
-    return "bf16" if native else "fp32"
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_bf16 = device.type == "cpu" and torch_private.cpu_has_bf16()
+    return "bf16" if has_bf16 else "fp32"
 
 
 class Precision:
+    """Autocast, and for fp16 the loss scaler."""
+
     def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self._device = name, device
+        self.name = name
         self.scaler = torch.amp.GradScaler(device.type) if name == "fp16" else None
+        self._device = device
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        if self.name not in _DTYPES:
+    def autocast(self) -> AbstractContextManager[object]:
+        if self.name not in _AUTOCAST_DTYPES:
             return nullcontext()
-        return torch.autocast(self._device.type, _DTYPES[self.name], cache_enabled=_CACHE_CASTS)
+        return torch.autocast(self._device.type, _AUTOCAST_DTYPES[self.name], cache_enabled=_CACHE_CASTS)
 
 
-@contextmanager
-def configured(runtime: settings.Runtime, device: torch.device, threads: int) -> Iterator[None]:
-    """Set torch's switches, and put them back afterwards."""
-    with ExitStack() as undo:
-        undo.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(threads)
-        undo.enter_context(torch.enable_grad())
-        if runtime.deterministic:
-            was = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-            undo.callback(torch.use_deterministic_algorithms, was[0], warn_only=was[1])
-            torch.use_deterministic_algorithms(True)
-        if device.type == "cuda":
-            # It is read once, at the first matrix product, and a later stage may be deterministic.
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            undo.enter_context(torch.cuda.device(device))
-            undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-            torch.backends.cudnn.benchmark = runtime.cudnn_benchmark and not runtime.deterministic
-            _allow_tf32(runtime.tf32, undo)
-        if device.type == "cpu":
-            keep_freed_memory()
-        else:
-            gc.collect()  # Cycles can hold an earlier stage's weights and optimizer, and a full device frees none.
-        yield
+@dataclass(frozen=True)
+class TorchSwitches:
+    threads: int
+    deterministic: bool
+    cudnn_benchmark: bool
+    tf32: bool
+
+    @contextmanager
+    def applied(self, device: torch.device) -> Iterator[None]:
+        """Set torch's global switches, and put them back afterwards."""
+        with ExitStack() as cleanup:
+            cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(self.threads)
+            cleanup.enter_context(torch.enable_grad())
+            if self.deterministic:
+                _use_deterministic_algorithms(cleanup)
+            if device.type == "cuda":
+                self._apply_to_cuda(device, cleanup)
+            if device.type == "cpu":
+                keep_freed_memory()
+            else:
+                # Cycles can hold an earlier stage's weights and optimizer, and a full device starts no collection.
+                gc.collect()
+            yield
+
+    def _apply_to_cuda(self, device: torch.device, cleanup: ExitStack) -> None:
+        # cuBLAS reads this once, at the first matrix product, and a later stage may be deterministic.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        cleanup.enter_context(torch.cuda.device(device))
+        cleanup.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        torch.backends.cudnn.benchmark = self.cudnn_benchmark and not self.deterministic
+        _allow_tf32(self.tf32, cleanup)
 
 
-def _allow_tf32(allowed: bool, undo: ExitStack) -> None:
+def _use_deterministic_algorithms(cleanup: ExitStack) -> None:
+    was_enabled = torch.are_deterministic_algorithms_enabled()
+    was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    cleanup.callback(torch.use_deterministic_algorithms, was_enabled, warn_only=was_warn_only)
+    torch.use_deterministic_algorithms(True)
+
+
+def _allow_tf32(allowed: bool, cleanup: ExitStack) -> None:
     """torch has older and newer switches, and reading an older one raises an error unless they agree."""
     backends: Any = torch.backends
-    matmul, cudnn = backends.cuda.matmul, backends.cudnn
-    for older, newer in ((matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])):
-        for each in newer:
-            undo.callback(setattr, each, "fp32_precision", each.fp32_precision)
+    matmul = backends.cuda.matmul
+    cudnn = backends.cudnn
+    for older, newer_switches in ((matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])):
+        for newer in newer_switches:
+            cleanup.callback(setattr, newer, "fp32_precision", newer.fp32_precision)
         with suppress(RuntimeError):
-            undo.callback(setattr, older, "allow_tf32", older.allow_tf32)
+            cleanup.callback(setattr, older, "allow_tf32", older.allow_tf32)
         older.allow_tf32 = allowed
-        for each in newer:
-            each.fp32_precision = "tf32" if allowed else "ieee"
+        for newer in newer_switches:
+            newer.fp32_precision = "tf32" if allowed else "ieee"
 
 
 def synchronize(device: torch.device) -> None:
@@ -104,7 +131,8 @@ def synchronize(device: torch.device) -> None:
 
 def keep_freed_memory(up_to_mb: int = 32) -> None:
     """glibc returns each large activation to the system when it is freed, and every step then faults it in again."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+    tuned_by_user = any(name.startswith("MALLOC_") for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned_by_user:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, up_to_mb * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 32 * up_to_mb * 2**20)

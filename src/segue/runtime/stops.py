@@ -8,15 +8,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from segue._utils.durations import Duration
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOPPED_STATUS = 75
+"""The exit status of a run that saved and stopped before its end."""
 
 
 @contextmanager
-def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
+def handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
     """Only the main thread can handle signals; in another one this does nothing."""
     numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handler) for number in numbers}
@@ -27,41 +28,50 @@ def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
             signal.signal(number, earlier if earlier is not None else signal.SIG_DFL)
 
 
-class Stops:
+class StopRequest:
+    """Whether a signal or the time limit has asked this process to stop."""
+
     def __init__(self) -> None:
         self.reason: str | None = None
-        self._started, self._process, self._interrupted = time.monotonic(), os.getpid(), False
+        self._started_at = time.monotonic()
+        self._process = os.getpid()
+        self._was_interrupted = False
 
-    def requested(self, time_limit: Duration | None) -> bool:
-        if time_limit and self.reason is None and time.monotonic() - self._started >= (time_limit.seconds or 0):
-            self.reason = "the time limit"
+    def is_pending(self, time_limit: Duration | None) -> bool:
+        if time_limit and self.reason is None:
+            elapsed = time.monotonic() - self._started_at
+            if elapsed >= (time_limit.seconds or 0):
+                self.reason = "the time limit"
         return self.reason is not None
 
-    def on_signal(self, number: int, frame: Any) -> None:
+    def on_signal(self, number: int, frame: object) -> None:
         if os.getpid() != self._process:
-            return  # A worker that has only just been forked.
+            return  # This is a worker that has only just been forked.
         if number == signal.SIGINT:
-            if self._interrupted:
-                for child in multiprocessing.active_children():
-                    child.kill()
-                os._exit(75)
-            self._interrupted = True
-            if os.environ.get("RANK", "0") == "0":
-                # `print` is not safe inside a handler.
-                os.write(2, b"\nStopping after this step. Press Ctrl-C again to quit without saving.\n")
+            self._on_interrupt()
         self.reason = self.reason or signal.Signals(number).name
+
+    def _on_interrupt(self) -> None:
+        if self._was_interrupted:
+            for child in multiprocessing.active_children():
+                child.kill()
+            os._exit(STOPPED_STATUS)
+        self._was_interrupted = True
+        if os.environ.get("RANK", "0") == "0":
+            # `print` is not safe inside a handler.
+            os.write(2, b"\nStopping after this step. Press Ctrl-C again to quit without saving.\n")
 
 
 class Watchdog:
-    """Prints every thread's stack if it is not fed in time. It runs outside Python, so it sees a hang in C too."""
+    """Prints every thread's stack unless it is restarted in time. It runs outside Python, so it sees hangs in C too."""
 
-    def __init__(self, patience: Duration | None) -> None:
-        self.seconds = patience.seconds if patience else None
+    def __init__(self, timeout: Duration | None) -> None:
+        self._seconds = timeout.seconds if timeout else None
 
-    def feed(self) -> None:
-        if self.seconds:
-            faulthandler.dump_traceback_later(self.seconds, file=2)
+    def restart(self) -> None:
+        if self._seconds:
+            faulthandler.dump_traceback_later(self._seconds, file=2)
 
-    def rest(self) -> None:
-        if self.seconds:
+    def cancel(self) -> None:
+        if self._seconds:
             faulthandler.cancel_dump_traceback_later()

@@ -1,7 +1,5 @@
-"""The run folder. Needs no torch."""
+"""The run folder: where each file lies, and the lock on it."""
 
-import json
-import mmap
 import os
 import shutil
 import time
@@ -12,16 +10,29 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from segue._utils.files import PARTIAL, read_json, replacing, sync, unused
-from segue.config.nodes import Problems
-from segue.errors import InputError, suggest
-from segue.store.manifest import STATE, Checkpoint, steps_in
+from segue._utils.files import PARTIAL, read_json, replacing, unused
+from segue.errors import InputError
+from segue.store import log
+from segue.store.checkpoints import steps_in
 
 FORMAT = 1
-RUN, CONFIG, RESULT, RECORD, MODEL = "run.json", "config.yaml", "result.json", "stage.json", "model.safetensors"
-METRICS, TIMINGS = "metrics.jsonl", "timings.jsonl"
-IMAGES, TABLES = "images", "tables.json"
+
+# At the top of a run. The last two are in each stage's folder too.
+RUN = "run.json"
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+TIMINGS = "timings.jsonl"
 _LOCK = ".lock"
+RESULT = "result.json"
+MODEL = "model.safetensors"
+
+# In a stage's folder.
+RECORD = "stage.json"
+IMAGES = "images"
+TABLES = "tables.json"
+
+Document = dict[str, Any]
+"""The content of a JSON or YAML file. It is empty if there is no such file."""
 
 
 class RunFolder:
@@ -31,8 +42,8 @@ class RunFolder:
     def stage(self, name: str) -> Path:
         return self.path / "stages" / name
 
-    def info(self) -> dict[str, Any]:
-        """Empty unless this is a run."""
+    def info(self) -> Document:
+        """What `run.json` holds. Empty unless this is a run."""
         info = read_json(self.path / RUN)
         if "segue" not in info or type(info.get("format")) is not int:
             return {}
@@ -42,73 +53,69 @@ class RunFolder:
             )
         return info
 
-    def config(self) -> dict[str, Any]:
-        """As `config.yaml` has it, unchecked. Reading it imports nothing."""
+    def config(self) -> Document:
+        """What `config.yaml` holds, unchecked. Reading it imports none of the user's code."""
         if not (self.path / CONFIG).exists():
             return {}
+        # Imported here, so that `segue status` does not wait for the YAML library.
+        from segue.config.nodes import Problems
         from segue.config.reading import read_file
 
         return read_file(self.path / CONFIG, Problems()).plain()
 
-    def record(self, stage: str) -> dict[str, Any]:
+    def record(self, stage: str) -> Document:
+        """What a stage's `stage.json` holds."""
         return read_json(self.stage(stage) / RECORD)
 
-    def result(self, stage: str | None = None) -> dict[str, Any]:
+    def result(self, stage: str | None = None) -> Document:
+        """What the `result.json` of a stage, or of the whole run, holds. A stage has one once it has finished."""
         return read_json((self.stage(stage) if stage else self.path) / RESULT)
 
     def started(self) -> list[str]:
         """The stages that have anything to lose, in order."""
         records = {path.parent.name: read_json(path) for path in self.path.glob(f"stages/*/{RECORD}")}
-        logging = next(self.lines_backwards(), {}).get("stage")
-        names = [name for name in records if name == logging or steps_in(self.stage(name)) or self.result(name)]
+        last_logged = next(self.lines_backwards(), {}).get("stage")
+        names = [name for name in records if name == last_logged or steps_in(self.stage(name)) or self.result(name)]
         return sorted(names, key=lambda name: records[name]["position"])
 
-    def lines_backwards(self) -> Iterator[dict[str, Any]]:
-        return (line for _, line in _backwards(self.path / METRICS) if line)
+    def lines_backwards(self) -> Iterator[log.Line]:
+        return log.lines_backwards(self.path / METRICS)
 
-    def rewind(self, stages: list[str], step: int) -> None:
-        """Drop the last lines, for as long as they are of these stages and beyond `step`, or cut short."""
-        for path in (self.path / METRICS, self.path / TIMINGS):
-            end = None
-            for start, line in _backwards(path):
-                if line and not (line.get("stage") in stages and line.get("step", 0) > step):
-                    break
-                end = start
-            if end is not None:
-                os.truncate(path, end)
+    def rewind_logs(self, stage: str, step: int = -1) -> None:
+        """Drop what the last stage has logged beyond this step, or by default all of it."""
+        for name in (METRICS, TIMINGS):
+            log.drop_last_lines(self.path / name, stage, step)
 
     def set_aside(self, stages: list[str]) -> Path:
-        """Move stages out of the run, with a copy of everything that describes them."""
-        place = unused(self.path / "superseded" / time.strftime("%Y%m%d-%H%M%S"))
-        (place / "stages").mkdir(parents=True)
+        """Move stages out of the run, with a copy of everything that describes them. Returns where they are."""
+        target = unused(self.path / "superseded" / _timestamp())
+        (target / "stages").mkdir(parents=True)
         for name in (RUN, CONFIG, METRICS, TIMINGS):
             if (self.path / name).exists():
-                shutil.copy2(self.path / name, place)
+                shutil.copy2(self.path / name, target)
         for name in (RESULT, MODEL):
             if (self.path / name).exists():
-                (self.path / name).rename(place / name)
+                (self.path / name).rename(target / name)
         # Last first, so that a kill in between leaves a shorter run that is still consistent.
         for stage in reversed(stages):
-            self.stage(stage).rename(place / "stages" / stage)
-            self.rewind([stage], -1)
-        return place
+            self.stage(stage).rename(target / "stages" / stage)
+            self.rewind_logs(stage)
+        return target
 
-    def adopt(self, other: "RunFolder", stage: str) -> None:
+    def copy_stage(self, source: "RunFolder", stage: str) -> None:
         """Take over a finished stage from another run."""
-        self.rewind([stage], -1)
+        self.rewind_logs(stage)
         for name in (METRICS, TIMINGS):
-            lines = [json.dumps(line) + "\n" for _, line in _backwards(other.path / name) if line.get("stage") == stage]
-            with (self.path / name).open("a", encoding="utf-8") as file:
-                file.writelines(reversed(lines))
-            sync(self.path / name)
+            log.copy_lines(source.path / name, self.path / name, stage)
         partial = self.path / f".{stage}{PARTIAL}"
         for leftover in (partial, self.stage(stage)):
             shutil.rmtree(leftover, ignore_errors=True)
-        shutil.copytree(other.stage(stage), partial)
+        shutil.copytree(source.stage(stage), partial)
         self.stage(stage).parent.mkdir(exist_ok=True)
         partial.rename(self.stage(stage))
 
     def publish_weights(self, stage: str) -> None:
+        """Make a stage's final weights the run's."""
         with replacing(self.path / MODEL) as partial:
             shutil.copyfile(self.stage(stage) / MODEL, partial)
 
@@ -120,15 +127,11 @@ class RunFolder:
             return isinstance(error, Timeout)
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Make the folder if need be, and hold its lock. One that an error leaves without progress goes again."""
-        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
-        if not made and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file, not a run folder")
-        # Listed first: another process may be making this run just now.
-        foreign = [] if made else [each for each in os.listdir(self.path) if each not in (_LOCK, RUN + PARTIAL)]
-        if foreign and not self.info():
-            raise InputError(f"{self.path} is not empty and is not a Segue run; choose another folder with --out")
+    def locked(self) -> Iterator[None]:
+        """Make the folder if need be, and hold its lock. If an error comes before any progress, it is removed again."""
+        new_folders = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        if not new_folders:
+            self._refuse_unless_empty_or_run()
         lock = FileLock(self.path / _LOCK, timeout=2)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -137,73 +140,40 @@ class RunFolder:
             raise InputError(f"{self.path} is in use by another live process") from None
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
-        fresh = not self.info()
+        is_new_run = not self.info()
         try:
             yield
         except BaseException as error:
-            if fresh and (not self.info() or (isinstance(error, InputError) and not self.started())):
-                self._clear(made)
+            if is_new_run and self._holds_nothing_after(error):
+                self._remove_new_run(new_folders)
             raise
         finally:
             lock.release()
 
-    def _clear(self, made: list[Path]) -> None:
+    def _refuse_unless_empty_or_run(self) -> None:
+        if not self.path.is_dir():
+            raise InputError(f"{self.path} is a file, not a run folder")
+        # Listed before `info` is read, since another process may be making this run just now.
+        has_files = any(name not in (_LOCK, RUN + PARTIAL) for name in os.listdir(self.path))
+        if has_files and not self.info():
+            raise InputError(f"{self.path} is not empty and is not a Segue run; choose another folder with --out")
+
+    def _holds_nothing_after(self, error: BaseException) -> bool:
+        return not self.info() or (isinstance(error, InputError) and not self.started())
+
+    def _remove_new_run(self, new_folders: list[Path]) -> None:
         shutil.rmtree(self.path / "stages", ignore_errors=True)
         for name in (CONFIG, RESULT, METRICS, TIMINGS, RUN, _LOCK):
             (self.path / name).unlink(missing_ok=True)
         with suppress(OSError):
-            for folder in made:
+            for folder in new_folders:
                 folder.rmdir()
 
 
-def split_address(address: str) -> tuple[RunFolder, list[str]]:
-    """`RUN`, `RUN:stage` or `RUN:stage:step` as the run and what follows it. A path may itself have colons."""
-    for count in range(3):
-        path, *rest = address.rsplit(":", count)
-        if (folder := RunFolder(Path(path).expanduser())).info():
-            return folder, rest
-    raise InputError(f"{address} is not a Segue run: there is no {RUN} in it")
+def with_timestamp(path: Path) -> Path:
+    """A free name that ends with the date and time."""
+    return unused(path.with_name(f"{path.name}-{_timestamp()}"))
 
 
-def find_checkpoint(folder: RunFolder, parts: list[str]) -> Checkpoint:
-    """The stage defaults to the last started one, and the step, which may also be `best`, to its latest."""
-    started = folder.started()
-    if not started:
-        raise InputError(f"{folder.path} has no checkpoint yet")
-    if parts[:1] in (["best"], ["final"]) or (len(parts) == 1 and parts[0].isdecimal() and parts[0] not in started):
-        parts = [started[-1], *parts]
-    stage, which = (*parts, "final")[:2] if parts else (started[-1], "final")
-    if stage not in started:
-        raise InputError(f"{folder.path} has no started stage {stage!r}.{suggest(stage, started)}")
-    steps = steps_in(folder.stage(stage))
-    if which == "best":
-        latest = read_json(Checkpoint(folder.stage(stage), max(steps, default=0)).path_of(STATE)).get("state", {})
-        step = (folder.result(stage).get("best") or latest.get("best") or {}).get("step")
-        if step is None:
-            raise InputError(f"{stage} in {folder.path} has no best checkpoint; `evaluate.best` keeps one")
-    else:
-        step = max(steps, default=None) if which == "final" else next((s for s in steps if str(s) == which), None)
-    if step not in steps:
-        raise InputError(
-            f"{stage} in {folder.path} has no checkpoint {which!r}; it has {', '.join(map(str, steps)) or 'none'}"
-        )
-    return Checkpoint(folder.stage(stage), step)
-
-
-def dated(path: Path) -> Path:
-    return unused(path.with_name(f"{path.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
-
-
-def _backwards(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each line's offset and content, last first. A line that a kill cut short is empty."""
-    if not path.exists() or not path.stat().st_size:
-        return
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        end = len(content)
-        while end:
-            start = content.rfind(b"\n", 0, end - 1) + 1
-            line: Any = {}
-            with suppress(ValueError):
-                line = json.loads(content[start:end]) if content[end - 1 : end] == b"\n" else {}
-            yield start, line if isinstance(line, dict) else {}
-            end = start
+def _timestamp() -> str:
+    return time.strftime("%Y%m%d-%H%M%S")

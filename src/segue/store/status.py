@@ -1,44 +1,61 @@
 """How far a run is, from its files alone."""
 
-from collections import Counter
-from collections.abc import Collection
-from typing import Any
+import itertools
 
 from segue.errors import InputError, suggest
-from segue.store.folder import RunFolder, find_checkpoint, split_address
-from segue.store.manifest import steps_in
+from segue.store.addresses import find_checkpoint, split_address
+from segue.store.checkpoints import steps_in
+from segue.store.folder import Document, RunFolder
+from segue.store.log import Line
 
-CLIENTS = "/clients/"
+_MOST_LINES = 10_000
+"""How far to look back in the log. The latest evaluation may be a million lines away."""
 
 
-def status_of(address: str) -> dict[str, Any]:
+def status_of(address: str) -> Document:
+    """What `segue status --json` prints."""
     folder, parts = split_address(address)
-    result, names = folder.result(), folder.info()["stages"]
-    state = result.get("status", "running")
-    if state != "finished":
-        state = "running" if folder.is_live() else "killed" if state == "running" else state
-    stages = {name: _stage(folder, name, state) for name in names}
+    names = folder.info()["stages"]
+    result = folder.result()
+    status = _run_status(folder, result)
     if parts:
-        name = parts[0] if len(parts) == 1 and parts[0] in names else find_checkpoint(folder, parts).stage.name
-        if name not in stages:
+        is_stage_name = len(parts) == 1 and parts[0] in names
+        name = parts[0] if is_stage_name else find_checkpoint(folder, parts).stage_name
+        if name not in names:
             raise InputError(f"{folder.path} has no stage {name!r}.{suggest(name, names)}")
-        stages = {name: stages[name]}
-    return {"run": str(folder.path), "status": state, "error": result.get("error"), "stages": stages}
+        names = [name]
+    stages = {name: _stage_status(folder, name, status) for name in names}
+    return {"run": str(folder.path), "status": status, "error": result.get("error"), "stages": stages}
 
 
-def _stage(folder: RunFolder, name: str, run_state: str) -> dict[str, Any]:
-    record, result, checkpoints = folder.record(name), folder.result(name), steps_in(folder.stage(name))
+def _run_status(folder: RunFolder, result: Document) -> str:
+    recorded = result.get("status", "running")
+    if recorded == "finished":
+        return recorded
+    if folder.is_live():
+        return "running"
+    return "killed" if recorded == "running" else recorded
+
+
+def _stage_status(folder: RunFolder, name: str, run_status: str) -> Document:
+    record = folder.record(name)
+    result = folder.result(name)
+    checkpoints = steps_in(folder.stage(name))
     step = max(checkpoints, default=0)
-    metrics: dict[str, Any] = {}
-    if record and not result:
-        # A bounded look back: the latest evaluation may be a million lines away.
-        for line, _ in zip(folder.lines_backwards(), range(10_000), strict=False):
+    metrics: Line = {}
+    if result:
+        status = "finished"
+    elif record:
+        status = run_status
+        for line in itertools.islice(folder.lines_backwards(), _MOST_LINES):
             if line.get("stage") != name:
                 break
             step = max(step, line["step"])
             metrics = {key: value for key, value in line.items() if "/" in key} | metrics
+    else:
+        status = "pending"
     return {
-        "status": "finished" if result else run_state if record else "pending",
+        "status": status,
         "step": result.get("step", step),
         "length": record.get("length"),
         "amended": bool(record.get("amendments")),
@@ -46,24 +63,3 @@ def _stage(folder: RunFolder, name: str, run_state: str) -> dict[str, Any]:
         "metrics": result.get("metrics", metrics),
         "best": result.get("best"),
     }
-
-
-def forgetting(results: dict[str, dict[str, Any]]) -> dict[str, float]:
-    """By metric, the mean of best minus final score over the earlier stages that have a split of their own name."""
-    names, losses = list(results), dict[str, list[float]]()
-    for key, final in results[names[-1]]["metrics"].items():
-        split, _, metric = key.partition("/")
-        if split in names[:-1] and isinstance(final, float) and results[names[-1]]["higher_is_better"].get(key):
-            since = [results[name]["metrics"].get(key) for name in names[names.index(split) :]]
-            losses.setdefault(metric, []).append(max(each for each in since if each is not None) - final)
-    return {metric: sum(each) / len(each) for metric, each in losses.items()}
-
-
-def headline(names: Collection[str]) -> list[str]:
-    """The names worth showing: without each client's scores, or a lone loss term, which repeats the total."""
-    terms = Counter(name.partition("/loss/")[0] for name in names if "/loss/" in name and CLIENTS not in name)
-    return [
-        name
-        for name in names
-        if CLIENTS not in name and ("/loss/" not in name or terms[name.partition("/loss/")[0]] > 1)
-    ]

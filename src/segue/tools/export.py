@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from segue._utils import trees
 from segue._utils.extras import require
 from segue._utils.files import replacing, unused
+from segue.checkpoint.weights import write_weights
 from segue.engine.task import Task, model_of
 from segue.errors import InputError, SegueError, describe
-from segue.run.weights import write_weights
-from segue.tools.trained import Opened
+from segue.tools.trained import TrainedStage
 
 SUFFIXES = {"safetensors": ".safetensors", "torch": ".pt2", "onnx": ".onnx"}
 _TOLERANCE = 1e-3
@@ -36,43 +36,62 @@ class _Predicting(nn.Module):
         return self.task.predict(inputs)
 
 
-def export(opened: Opened, form: str | None, out: Path | None, shape: list[int] | None, force: bool) -> dict[str, Any]:
-    form = form or next((name for name, suffix in SUFFIXES.items() if out and out.suffix == suffix), None)
-    if form is None and out:
-        raise InputError(f"{out} ends in none of {', '.join(SUFFIXES.values())}; say which with --format")
-    form = form or "safetensors"
+def export(
+    trained: TrainedStage, file_format: str | None, out: Path | None, shape: list[int] | None, force: bool
+) -> dict[str, Any]:
+    """`shape` is that of one sample's input. Returns a description of what was written."""
+    file_format = file_format or _format_of(out)
     if out and (out.is_dir() or (out.exists() and not force)):
         raise InputError(f"{out} exists; name another file, or replace a file with --force")
-    name = f"{opened.stage.name}-step-{opened.checkpoint.step}{SUFFIXES[form]}"
-    path = out or unused(opened.folder.path / "exports" / name)
-    task = opened.build_task()
-    opened.load_weights(task)
-    module, shape = _Predicting(task).eval(), shape or opened.input.get("shape")
-    if shape is None and form != "safetensors":
+    name = f"{trained.stage.name}-step-{trained.checkpoint.step}{SUFFIXES[file_format]}"
+    path = out or unused(trained.folder.path / "exports" / name)
+
+    task = trained.build_task().eval()
+    shape = shape or trained.input.get("shape")
+    if shape is None and file_format != "safetensors":
         raise InputError("the run's input is not one tensor; give the shape of one sample's with --shape")
-    dtype = getattr(torch, opened.input.get("dtype", "float32"))
-    found = {"file": str(path), "format": form, "weights": opened.weights, "input": shape, "classes": opened.classes}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
     with replacing(path) as partial, torch.no_grad():
-        if form == "safetensors":
-            return found | {"max_difference": _write_weights(model_of(task), partial)}
-        assert shape is not None
-        # Sizes other than the traced one show that the batch is dynamic.
-        traced, *others = (_random((size, *shape), dtype) for size in (2, 1, 3))
-        try:
-            expected = [trees.tensors(module(inputs)) for inputs in others]
-        except Exception as error:
-            raise InputError(
-                f"the model takes no input of the shape {shape}; try --shape. {describe(error)}"
-            ) from error
-        with _quiet(form):
-            run = (_write_onnx if form == "onnx" else _write_program)(module, traced, partial)
-            got = [trees.tensors(run(inputs)) for inputs in others]
-        pairs = [pair for both in zip(expected, got, strict=True) for pair in zip(*both, strict=True)]
-        return found | {"max_difference": _difference(pairs)}
+        if file_format == "safetensors":
+            difference = _write_weights(model_of(task), partial)
+        else:
+            assert shape is not None
+            dtype = getattr(torch, trained.input.get("dtype", "float32"))
+            difference = _write_graph(_Predicting(task).eval(), file_format, shape, dtype, partial)
+    return {
+        "file": str(path),
+        "format": file_format,
+        "weights": trained.weights,
+        "input": shape,
+        "classes": trained.classes,
+        "max_difference": difference,
+    }
+
+
+def _format_of(out: Path | None) -> str:
+    if out is None:
+        return "safetensors"
+    for file_format, suffix in SUFFIXES.items():
+        if out.suffix == suffix:
+            return file_format
+    raise InputError(f"{out} ends in none of {', '.join(SUFFIXES.values())}; say which with --format")
+
+
+def _write_graph(module: nn.Module, file_format: str, shape: list[int], dtype: torch.dtype, path: Path) -> float:
+    """It is traced on a batch of two, and tried on other sizes to show that the batch size is dynamic."""
+    batches = [_random((size, *shape), dtype) for size in (1, 3)]
+    try:
+        expected = trees.tensors([module(batch) for batch in batches])
+    except Exception as error:
+        raise InputError(f"the model takes no input of the shape {shape}; try --shape. {describe(error)}") from error
+    write = _write_onnx if file_format == "onnx" else _write_program
+    with _quiet(file_format):
+        exported = write(module, _random((2, *shape), dtype), path)
+        actual = trees.tensors([exported(batch) for batch in batches])
+    return _largest_difference(list(zip(expected, actual, strict=True)))
 
 
 def _random(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -80,22 +99,29 @@ def _random(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return (values if dtype.is_floating_point else values.round()).to(dtype)
 
 
-def _difference(pairs: list[tuple[Tensor, Tensor]]) -> float:
-    worst = 0.0
-    for expected, got in pairs:
-        gap, expected, got = float("inf"), expected.double(), got.double()
-        if expected.shape == got.shape:
-            gap = float((expected - got).where(expected != got, 0).abs().max())  # Masks hold infinities.
-        if not gap <= _TOLERANCE * max(float(expected.nan_to_num(0, 0, 0).abs().max()), 1):
-            raise SegueError(f"the exported outputs differ from the model's by {gap:.3g}, so nothing was written")
-        worst = max(worst, gap)
-    return worst
+def _largest_difference(pairs: list[tuple[Tensor, Tensor]]) -> float:
+    """It is an error if that is more than rounding."""
+    largest = 0.0
+    for expected, actual in pairs:
+        expected = expected.double()
+        actual = actual.double()
+        difference = float("inf")
+        if expected.shape == actual.shape:
+            # Equal entries are left out, because masks hold infinities.
+            difference = float((expected - actual).where(expected != actual, 0).abs().max())
+        scale = max(float(expected.nan_to_num(0, 0, 0).abs().max()), 1)
+        if not difference <= _TOLERANCE * scale:
+            raise SegueError(
+                f"the exported outputs differ from the model's by {difference:.3g}, so nothing was written"
+            )
+        largest = max(largest, difference)
+    return largest
 
 
 def _write_weights(model: nn.Module, path: Path) -> float:
     write_weights(model, path)
     state = model.state_dict()
-    return _difference([(state[key], tensor) for key, tensor in load_file(path).items() if tensor.numel()])
+    return _largest_difference([(state[key], tensor) for key, tensor in load_file(path).items() if tensor.numel()])
 
 
 def _write_program(module: nn.Module, inputs: Tensor, path: Path) -> Callable[[Tensor], Any]:
@@ -106,17 +132,19 @@ def _write_program(module: nn.Module, inputs: Tensor, path: Path) -> Callable[[T
 
 
 def _write_onnx(module: nn.Module, inputs: Tensor, path: Path) -> Callable[[Tensor], Any]:
-    *_, runtime = (require(name, _ONNX) for name in _ONNX.split())
+    require("onnx", _ONNX)
+    require("onnxscript", _ONNX)
+    runtime = require("onnxruntime", _ONNX)
     runtime.disable_telemetry_events()
     program = torch.onnx.export(module, (inputs,), dynamic_shapes=({0: "batch"},), input_names=["input"], dynamo=True)
     assert program is not None
     path.write_bytes(program.model_proto.SerializeToString())
     session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda batch: [torch.from_numpy(each) for each in session.run(None, {"input": batch.numpy()})]
+    return lambda batch: [torch.from_numpy(output) for output in session.run(None, {"input": batch.numpy()})]
 
 
 @contextlib.contextmanager
-def _quiet(form: str) -> Iterator[None]:
+def _quiet(file_format: str) -> Iterator[None]:
     """The exporters narrate on stdout, where the result goes."""
     logging.disable(logging.WARNING)
     try:
@@ -125,6 +153,7 @@ def _quiet(form: str) -> Iterator[None]:
     except (SegueError, OSError):
         raise
     except Exception as error:
-        raise SegueError(f"this model cannot be exported as {form}: {describe(error.__cause__ or error)}") from error
+        cause = describe(error.__cause__ or error)
+        raise SegueError(f"this model cannot be exported as {file_format}: {cause}") from error
     finally:
         logging.disable(logging.NOTSET)

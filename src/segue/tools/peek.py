@@ -1,70 +1,54 @@
-"""The very batch of a step."""
+"""`segue peek`: the very batch of a step."""
 
+from collections import deque
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 from torch.utils.data import Subset
 
 from segue._utils import pictures, trees
 from segue._utils.durations import Clock
 from segue._utils.files import unused
-from segue._utils.randomness import reseed
-from segue.config.building import Builder
-from segue.config.loading import Config
-from segue.data.batches import Cut
+from segue.build.datasets import StageData, build_datasets, new_builder
+from segue.build.streams import build_stream, stream_seed
+from segue.config.loading import Config, Stage
+from segue.config.settings import TRAIN
+from segue.data.batches import Batch, BatchSplitter
 from segue.data.fields import target_of
 from segue.data.indexed import IndexedStream
-from segue.data.streams import make_stream
+from segue.data.streams import Stream
 from segue.errors import InputError, suggest
-from segue.run.survey import TRAIN, build_datasets, infer_arguments, stream_seed
+from segue.plan.inference import infer_arguments
+from segue.runtime.topology import ALONE
 
 MAX_PICTURES = 256
 
 
 def peek(config: Config, stage_name: str | None, step: int) -> tuple[dict[str, Any], Image.Image | None]:
     """Steps count from 1, as in the log. Returns a description and, for images, a picture."""
-    names = [stage.name for stage in config.stages]
-    if stage_name and stage_name not in names:
-        raise InputError(f"the config has no stage {stage_name!r}.{suggest(stage_name, names)}")
-    stage = config.stages[names.index(stage_name) if stage_name else 0]
+    stage = _find_stage(config, stage_name)
     if stage.settings.federation:
         raise InputError(f"a step of {stage.name} is a round of many batches; add federation=null to see one")
-    survey, split = build_datasets(stage), stage.settings.data.train
-    infer_arguments(stage, survey)
-    dataset, cut = survey.datasets[TRAIN], Cut(split.batch_size, split.micro_batch_size)
-    with stage.at(*TRAIN):
-        builder, seed = Builder(stage.settings.seed, reseed), stream_seed(stage, TRAIN)
-        stream = make_stream("data.train", split, dataset, builder, cut, seed, torch.device("cpu"), split.drop_last)
-    assert stage.settings.length is not None
-    length = Clock(0, stream.steps_per_epoch).steps(stage.settings.length)
-    if not 1 <= step <= length:
-        raise InputError(f"the steps of {stage.name} count from 1 to {length}")
-    indices = None
-    if isinstance(stream, IndexedStream):
-        indices = stream.job(step - 1).indices
-        indices = (
-            np.asarray(dataset.indices)[indices] if isinstance(dataset, Subset) and split.subset else indices
-        ).tolist()
-    try:
-        for batch in stream.batches(step - 1 if indices else 0, step):  # noqa: B007
-            pass
-    finally:
-        stream.close()
+    data = build_datasets(stage, ALONE)
+    infer_arguments(stage, data)
+    with closing(_open_stream(stage, data)) as stream:
+        assert stage.settings.length is not None
+        length = Clock.of_length(stage.settings.length, stream.steps_per_epoch).total
+        if not 1 <= step <= length:
+            raise InputError(f"the steps of {stage.name} count from 1 to {length}")
+        indices = None
+        first_step_to_read = 0  # An iterable dataset can only be read from its start.
+        if isinstance(stream, IndexedStream):
+            indices = _indices_of(stream, step, stage)
+            first_step_to_read = step - 1
+        batch = deque(stream.batches(first_step_to_read, step), maxlen=1).pop()
     description = {"stage": stage.name, "step": step, "epoch": batch.epoch, "indices": indices}
-    images = [next((each for each in trees.tensors(part.data) if each.ndim == 4), None) for part in batch.parts]
-    shown = [image for part in images if part is not None and part.shape[1] in (1, 3) for image in part]
-    classes: dict[float, str] = dict(enumerate(survey.facts["classes"] or ()))
-    labels = [label for part in batch.parts for label in _labels(part.data)]
-    captions = [(classes.get(label, f"{label:g}"), "black") for label in labels] if len(labels) == len(shown) else []
-    return description, pictures.grid(pictures.to_images(shown[:MAX_PICTURES]), captions=captions) if shown else None
-
-
-def _labels(batch: Any) -> list[float]:
-    target = target_of(batch)
-    return target.tolist() if isinstance(target, torch.Tensor) and target.ndim == 1 else []
+    return description, _draw(batch, data.facts["classes"] or [])
 
 
 def save_picture(picture: Image.Image, wanted: Path | None, stem: str) -> Path:
@@ -75,3 +59,50 @@ def save_picture(picture: Image.Image, wanted: Path | None, stem: str) -> Path:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot write the picture {path}: {error}") from error
     return path
+
+
+def _find_stage(config: Config, name: str | None) -> Stage:
+    stages = {stage.name: stage for stage in config.stages}
+    if name and name not in stages:
+        raise InputError(f"the config has no stage {name!r}.{suggest(name, stages)}")
+    return stages[name] if name else config.stages[0]
+
+
+def _open_stream(stage: Stage, data: StageData) -> Stream:
+    split = stage.settings.data.train
+    with stage.at(*TRAIN):
+        return build_stream(
+            TRAIN,
+            split,
+            data.datasets[TRAIN],
+            new_builder(stage),
+            splitter=BatchSplitter(split.batch_size, split.micro_batch_size),
+            seed=stream_seed(stage, TRAIN),
+            device=torch.device("cpu"),
+            drop_last=split.drop_last,
+        )
+
+
+def _indices_of(stream: IndexedStream, step: int, stage: Stage) -> list[int]:
+    """They count in the user's dataset, and not in the config's `subset` of it."""
+    indices = stream.request_for(step - 1).indices
+    if stage.settings.data.train.subset and isinstance(stream.dataset, Subset):
+        indices = np.asarray(stream.dataset.indices)[indices]
+    return indices.tolist()
+
+
+def _draw(batch: Batch, classes: list[str]) -> Image.Image | None:
+    images: list[Tensor] = []
+    labels: list[float] = []
+    for micro_batch in batch.micro_batches:
+        stacked = next((tensor for tensor in trees.tensors(micro_batch.data) if tensor.ndim == 4), None)
+        if stacked is not None and stacked.shape[1] in (1, 3):
+            images.extend(stacked)
+        target = target_of(micro_batch.data)
+        if isinstance(target, Tensor) and target.ndim == 1:
+            labels += target.tolist()
+    if not images:
+        return None
+    names: dict[float, str] = dict(enumerate(classes))
+    captions = [(names.get(label, f"{label:g}"), "black") for label in labels] if len(labels) == len(images) else []
+    return pictures.grid(pictures.to_images(images[:MAX_PICTURES]), captions=captions)

@@ -1,26 +1,31 @@
 """A run's stage with trained weights, rebuilt from the run folder alone."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file
+from torch import nn
 
+from segue import protocols
 from segue._utils import trees
 from segue._utils.notices import warn
-from segue._utils.randomness import reseed
-from segue.checkpoint.encoding import OnDisk
-from segue.checkpoint.parts import read_part
+from segue.build.assembly import Assembly, BuildOptions
+from segue.build.declarations import ask_factory
+from segue.build.runtime import device_of
 from segue.checkpoint.reading import read
-from segue.config.building import Builder
-from segue.config.loading import load
+from segue.config.loading import Stage, load
 from segue.config.spec import Spec, walk
 from segue.engine.task import Task, model_of
-from segue.errors import InputError, describe, suggest
-from segue.federated.method import FederatedMethod
-from segue.store.folder import MODEL, find_checkpoint, split_address
-from segue.store.manifest import Checkpoint, steps_in
+from segue.errors import InputError, describe
+from segue.federated.trained import has_local_weights, read_client_weights
+from segue.federated.weights import ADDED
+from segue.protocols import State
+from segue.runtime.device import pick_precision
+from segue.store.addresses import find_checkpoint, split_address
+from segue.store.checkpoints import Checkpoint, steps_in
+from segue.store.folder import CONFIG, MODEL, RunFolder
 
 _ONLY_FOR_TRAINING = (
     "hooks",
@@ -36,99 +41,114 @@ _ONLY_FOR_TRAINING = (
 )
 
 
-class Opened:
+class TrainedStage:
     """`address` is `RUN`, `RUN:best`, `RUN:stage` or `RUN:stage:step`."""
 
     def __init__(
         self, address: str | Path, overrides: Iterable[str] = (), weights: str | None = None, client: str | None = None
     ) -> None:
         self.folder, parts = split_address(str(address))
-        started = self.folder.started()
-        name = parts[0] if parts else started[-1] if started else ""
-        if len(parts) < 2 and name in started and not steps_in(self.folder.stage(name)) and self.folder.result(name):
-            # Its checkpoints were deleted to save room, and the final weights are still there.
-            self.checkpoint = Checkpoint(self.folder.stage(name), self.folder.result(name)["step"])
-        else:
-            self.checkpoint = find_checkpoint(self.folder, parts)
-        name = self.checkpoint.stage.name
-        self.record = self.folder.record(name)
+        self.checkpoint = _checkpoint_or_final_weights(self.folder, parts)
+        self.record = self.folder.record(self.checkpoint.stage_name)
         self.client = client
-        self.weights = weights or self.record["weights"]
+        self.weights: str = weights or self.record["weights"]
+        """`live` or `average`."""
         self.classes: list[str] | None = self.record["facts"]["classes"]
         self.input: dict[str, Any] = {}
         """The shape and type of one sample's input, once the weights are loaded."""
-        self.stage = load(self._settings(name), overrides, name=str(self.folder.path / "config.yaml")).stages[0]
-        self.stage.name = name
-        self.builder = Builder(self.stage.settings.seed, reseed)
+        self.stage = _load_stage(self.folder, self.checkpoint.stage_name, overrides)
 
     def build_task(self) -> Task:
-        if self._has_local_weights() and not self.client:
+        """The task on the CPU, with its trained weights."""
+        if has_local_weights(self.stage) and not self.client:
             warn("what stays with each client is untrained in the global model; choose a `client`")
-        for _, spec in walk(self.stage.settings.task):
-            for argument in getattr(spec.factory, "first_weights", ()) if isinstance(spec, Spec) else ():
-                spec.arguments.pop(argument, None)  # They would be downloaded, only to be replaced.
-        return self.builder.build(self.stage.settings.task)
+        device = device_of(self.stage)
+        options = BuildOptions(device, pick_precision(self.stage.settings.runtime.precision, device))
+        with ExitStack() as cleanup:
+            task = Assembly(self.stage, options, cleanup).build_task()
+        self.load_weights(task)
+        return task
 
     def load_weights(self, task: Task) -> None:
-        stage = self.checkpoint.stage
-        if not self.checkpoint.folder.exists() and not steps_in(stage) and self.weights == self.record["weights"]:
-            module, state = model_of(task), load_file(stage / MODEL)
-            inner = set(map(id, module.parameters()))
-            if lost := [key for key, each in task.named_parameters() if each.requires_grad and id(each) not in inner]:
-                warn(f"{stage} has no checkpoint left, so these are untrained: {', '.join(lost[:5])}")
-            self.input = self.folder.result(stage.name)["input"] or {}
+        stage_folder = self.checkpoint.stage_folder
+        has_checkpoints = self.checkpoint.folder.exists() or steps_in(stage_folder)
+        if not has_checkpoints and self.weights == self.record["weights"]:
+            module = model_of(task)
+            state = self._read_final_weights(task)
         else:
-            saved = read(self.checkpoint, ["task", "average", "books"])
-            if self.weights == "average" and "average" not in saved:
-                raise InputError(f"{stage.name} kept no average of its weights")
-            module, state = task, saved["task"] | (saved["average"] if self.weights == "average" else {})
-            self.input = saved["books"]["input"] or {}
-        state |= self._clients_weights() if self.client else {}
-        own = module.state_dict()
-        # A federated method may have added parameters of its own.
-        state = {key: value for key, value in state.items() if key in own or not key.startswith("federated.")}
+            module = task
+            state = self._read_checkpoint()
+        if self.client:
+            state |= read_client_weights(self.stage, self.checkpoint, self.client)
+
+        # The parameters that a federated method has added exist only while the federation is built.
+        keys = module.state_dict().keys()
+        state = {key: value for key, value in state.items() if key in keys or not key.startswith(f"{ADDED}.")}
         try:
             module.load_state_dict(state)
         except RuntimeError as error:
-            raise InputError(f"the weights of {stage} do not fit the task: {describe(error)}") from error
+            raise InputError(f"the weights of {stage_folder} do not fit the task: {describe(error)}") from error
 
-    def _method_overrides(self, name: str) -> bool:
-        federation, usual = self.stage.settings.federation, getattr(FederatedMethod, name)
-        method = getattr(federation and federation.method, "factory", None)
-        return getattr(method, name, usual) is not usual
+    def _read_checkpoint(self) -> State:
+        saved = read(self.checkpoint, ["task", "average", "books"])
+        self.input = saved["books"]["input"] or {}
+        if self.weights != "average":
+            return saved["task"]
+        if "average" not in saved:
+            raise InputError(f"{self.checkpoint.stage_name} kept no average of its weights")
+        return saved["task"] | saved["average"]
 
-    def _has_local_weights(self) -> bool:
-        federation = self.stage.settings.federation
-        return bool(federation and (federation.local or self._method_overrides("local")))
-
-    def _clients_weights(self) -> dict[str, Any]:
-        if self.stage.settings.federation is None:
-            raise InputError(f"{self.stage.name} is not federated, so it has no clients")
-        if self._method_overrides("scoring"):
-            raise InputError("this method's local models differ by task, and only `segue eval` can use them")
-        saved = read(self.checkpoint, ["loop"])["loop"]
-        if self.client not in saved["names"]:
-            raise InputError(f"there is no client {self.client!r}.{suggest(self.client, saved['names'])}")
-        state = saved["clients"].get(self.client, {})
-        return (read_part(state, torch.device("cpu")) if isinstance(state, OnDisk) else state).get("weights", {})
-
-    def _settings(self, name: str) -> dict[str, Any]:
-        whole = self.folder.config()
-        own = whole.get("stages", {name: whole})[name]
-        settings = {key: value for key, value in own.items() if key not in _ONLY_FOR_TRAINING}
-        for split in settings["data"].values():
-            if _is_live(split["dataset"]):
-                split["dataset"] = f"{__name__}.LiveDataset"
-        if _is_live(settings.get("optimizer")):
-            settings |= {"optimizer": "sgd", "param_groups": None}  # It never steps here.
-        # Each fails only if it is built.
-        settings = trees.map_leaves(lambda leaf: f"{__name__}.Live" if _is_live(leaf) else leaf, settings)
-        # A run that has moved finds the user's modules beside it, or where the command runs.
-        places = [".", str(self.folder.path.resolve()), *whole.get("import_paths", [])]
-        return settings | {"imports": whole.get("imports", []), "import_paths": places}
+    def _read_final_weights(self, task: nn.Module) -> State:
+        """They are the model's alone, without the rest of the task."""
+        stage_folder = self.checkpoint.stage_folder
+        state = load_file(stage_folder / MODEL)
+        in_model = set(model_of(task).parameters())
+        lost = [key for key, value in task.named_parameters() if value.requires_grad and value not in in_model]
+        if lost:
+            warn(f"{stage_folder} has no checkpoint left, so these are untrained: {', '.join(lost[:5])}")
+        self.input = self.folder.result(stage_folder.name)["input"] or {}
+        return state
 
 
-def _is_live(value: Any) -> bool:
+def _checkpoint_or_final_weights(folder: RunFolder, parts: list[str]) -> Checkpoint:
+    """A finished stage's checkpoints may have been deleted to save room. Its final weights then stand in."""
+    started = folder.started()
+    if started and len(parts) < 2:
+        name = parts[0] if parts else started[-1]
+        if name in started and not steps_in(folder.stage(name)) and folder.result(name):
+            return Checkpoint(folder.stage(name), folder.result(name)["step"])
+    return find_checkpoint(folder, parts)
+
+
+def _load_stage(folder: RunFolder, name: str, overrides: Iterable[str]) -> Stage:
+    config = folder.config()
+    stored = config["stages"][name] if "stages" in config else config
+    settings = _without_live_objects({key: value for key, value in stored.items() if key not in _ONLY_FOR_TRAINING})
+    settings["imports"] = config.get("imports", [])
+    # A run that has moved finds the user's modules beside it, or where the command runs.
+    settings["import_paths"] = [".", str(folder.path.resolve()), *config.get("import_paths", [])]
+    stage = load(settings, overrides, name=str(folder.path / CONFIG)).stages[0]
+    stage.name = name
+
+    # First weights would be downloaded, only to be replaced.
+    for _, spec in walk(stage.settings.task):
+        if isinstance(spec, Spec):
+            for argument in ask_factory(protocols.Factory, spec).first_weights:
+                spec.arguments.pop(argument, None)
+    return stage
+
+
+def _without_live_objects(settings: dict[str, Any]) -> dict[str, Any]:
+    """Each is replaced by a class that fails only if it is built."""
+    for split in settings["data"].values():
+        if _is_live(split["dataset"]):
+            split["dataset"] = f"{__name__}.LiveDataset"
+    if _is_live(settings.get("optimizer")):
+        settings |= {"optimizer": "sgd", "param_groups": None}  # It never steps here.
+    return trees.map_leaves(lambda leaf: f"{__name__}.Live" if _is_live(leaf) else leaf, settings)
+
+
+def _is_live(value: object) -> bool:
     return isinstance(value, str) and value.startswith("<live ")
 
 

@@ -7,13 +7,25 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
+from segue._utils import torch_private
 from segue.errors import InputError
 from segue.federated.method import FederatedMethod
 
 
 @dataclass
 class FedAvgM(FederatedMethod):
-    """FedAvg with momentum on the server (Hsu et al., 2019)."""
+    """FedAvg with momentum on the server (Hsu et al., 2019).
+
+    Args:
+        momentum: The momentum of the server's SGD.
+        lr: Its rate. With 1 and no momentum, this is FedAvg.
+
+    Example:
+        length: 20 rounds
+        federation:
+          partition: {type: dirichlet, clients: 10}
+          method: {type: fedavgm, momentum: 0.5}
+    """
 
     momentum: NonNegativeFloat = 0.9
     lr: PositiveFloat = 1.0
@@ -24,7 +36,19 @@ class FedAvgM(FederatedMethod):
 
 @dataclass
 class FedAdam(FederatedMethod):
-    """FedAvg with Adam on the server (Reddi et al., 2021)."""
+    """FedAvg with Adam on the server (Reddi et al., 2021).
+
+    Args:
+        lr: The rate of the server's Adam.
+        betas: Its two decay rates.
+        eps: The term that it adds to its denominator.
+
+    Example:
+        length: 20 rounds
+        federation:
+          partition: {type: dirichlet, clients: 10}
+          method: {type: fedadam, lr: 0.03}
+    """
 
     lr: PositiveFloat = 0.01
     betas: tuple[float, float] = (0.9, 0.99)
@@ -35,10 +59,17 @@ class FedAdam(FederatedMethod):
 
 
 class FedBN(FederatedMethod):
-    """FedAvg in which BatchNorm's parameters and statistics stay with each client (Li et al., 2021)."""
+    """FedAvg in which BatchNorm's parameters and statistics stay with each client (Li et al., 2021).
+
+    Example:
+        length: 20 rounds
+        federation:
+          partition: {type: dirichlet, clients: 10}
+          method: fedbn
+    """
 
     def local(self, task: nn.Module) -> Iterable[str]:
-        norms = {name: each for name, each in task.named_modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)}
+        norms = {name: module for name, module in task.named_modules() if isinstance(module, torch_private.BatchNorm)}
         if not norms:
             raise InputError("fedbn keeps BatchNorm local, and the task has none")
         return [f"{name}.{key}" for name, norm in norms.items() for key in norm.state_dict()]

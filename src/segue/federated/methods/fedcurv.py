@@ -1,59 +1,80 @@
 """FedCurv (Shoham et al., 2019)."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
 
 from segue.federated.method import Client, FederatedMethod, Message, Reply, Server
 from segue.lifelong.methods.importance import fisher, weighted_distance
 
 
 class FedCurv(FederatedMethod):
-    """FedAvg, plus `strength` x the sum of F_j (w - w_j)^2 over the other clients j of the last round."""
+    """FedAvg, plus `strength` x the sum of F_j (w - w_j)^2 over the other clients j of the last round.
+
+    Args:
+        strength: The weight of the penalty.
+        samples: How many of a client's samples its Fisher information F is estimated from.
+
+    Example:
+        length: 20 rounds
+        federation:
+          partition: {type: dirichlet, clients: 10}
+          method: {type: fedcurv, strength: 10}
+    """
 
     def __init__(self, strength: NonNegativeFloat = 1.0, samples: PositiveInt = 32) -> None:
-        self.strength, self.samples = strength, samples
+        self.strength = strength
+        self.samples = samples
 
     def send(self, server: Server, client: Client) -> Message:
-        others = [name for name in server.state.get("senders", ()) if name != client.name]
-        sums = {"sums": server.state["sums"], "with_own": client.name in server.state["senders"]} if others else {}
-        return super().send(server, client) | sums
+        message = super().send(server, client)
+        senders = server.state.get("senders", ())
+        if any(name != client.name for name in senders):
+            message |= {"sums": server.state["sums"], "with_own": client.name in senders}
+        return message
 
     def receive(self, client: Client, message: Message) -> None:
         super().receive(client, message)
-        self._importance, self._anchor = {}, {}
+        self._importance = {}
+        self._anchor = {}
         for key, sums in message.get("sums", {}).items():
             # The sum of parabolas is, but for a constant, one parabola around their weighted mean.
-            importance, moment = sums - client.memory["sent"][key] if message["with_own"] else sums
-            real = importance > 1e-5 * sums[0]  # What is left of a subtraction may be rounding alone.
-            self._importance[key], self._anchor[key] = importance * real, (moment / importance).where(real, 0)
+            sums_of_others = sums - client.memory["sent"][key] if message["with_own"] else sums
+            importance, moment = sums_of_others
+            is_real = importance > 1e-5 * sums[0]  # What is left of a subtraction may be rounding alone.
+            self._importance[key] = importance * is_real
+            self._anchor[key] = (moment / importance).where(is_real, 0)
 
-    def loss(self, client: Client) -> dict[str, Any]:
+    def loss(self, client: Client) -> dict[str, Tensor]:
         if not self._importance:
             return {}
         return {"curvature": self.strength * weighted_distance(client.ctx.task, self._importance, self._anchor)}
 
     def reply(self, client: Client) -> Message:
-        message, information = super().reply(client), fisher(client.ctx, client.data.some(self.samples))
-        message["fisher"] = {key: each for key, each in information.items() if key in message["weights"]}
+        message = super().reply(client)
+        information = fisher(client.ctx, client.data.some(self.samples))
+        message["fisher"] = {key: tensor for key, tensor in information.items() if key in message["weights"]}
         client.memory["sent"] = _summands(message)
         return message
 
     def merge(self, server: Server, replies: Iterator[Reply]) -> None:
-        state: dict[str, Any] = {"senders": [], "sums": {}}
+        senders = []
+        sums: dict[str, Tensor] = {}
 
-        def summing() -> Iterator[Reply]:
+        def summing_on_the_way() -> Iterator[Reply]:
             for reply in replies:
-                state["senders"].append(reply.client)
-                state["sums"] = {key: state["sums"].get(key, 0) + new for key, new in _summands(reply.message).items()}
+                senders.append(reply.client)
+                for key, summand in _summands(reply.message).items():
+                    sums[key] = sums.get(key, 0) + summand
                 yield reply
 
-        super().merge(server, summing())
-        server.state = state
+        super().merge(server, summing_on_the_way())
+        server.state = {"senders": senders, "sums": sums}
 
 
-def _summands(message: Message) -> dict[str, torch.Tensor]:
+def _summands(message: Message) -> dict[str, Tensor]:
     """F and F w, stacked."""
-    return {key: torch.stack([each, each * message["weights"][key]]) for key, each in message["fisher"].items()}
+    weights = message["weights"]
+    return {key: torch.stack([values, values * weights[key]]) for key, values in message["fisher"].items()}

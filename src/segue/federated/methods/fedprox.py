@@ -8,14 +8,25 @@ from segue.federated.method import Client, FederatedMethod, Message
 
 
 class FedProx(FederatedMethod):
-    """FedAvg, plus `mu` / 2 times the squared distance to the weights received in this round."""
+    """FedAvg, plus `mu` / 2 times the squared distance to the weights received in this round.
+
+    Args:
+        mu: The weight of the proximal term.
+
+    Example:
+        length: 20 rounds
+        federation:
+          partition: {type: dirichlet, clients: 10}
+          method: {type: fedprox, mu: 0.1}
+    """
 
     def __init__(self, mu: NonNegativeFloat = 0.01) -> None:
         self.mu = mu
 
     def receive(self, client: Client, message: Message) -> None:
         super().receive(client, message)
-        live, received = client.weights.parameters, message["weights"]
+        live = client.weights.parameters
+        received = message["weights"]
         self._pairs = [(live[key], received[key]) for key in live if key in received]
 
     def loss(self, client: Client) -> dict[str, Any]:

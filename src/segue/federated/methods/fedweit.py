@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from segue.federated.method import Client, FederatedMethod, Mean, Message, Reply, Server
-from segue.federated.resident import Composition, per_row
+from segue.federated.methods.composition import Composition, per_row
 
 
 class _Parts(nn.Module):
@@ -38,9 +38,18 @@ class _Parts(nn.Module):
 class FedWeIT(FederatedMethod):
     """A task's weights are B * mask + A + the sum of alpha_k A_k over up to `peers` other clients' task parts.
 
-    `sparsity` weighs the L1 norms of the mask and of A, and `drift` the squared change of earlier tasks' weights. A
-    client sends the share `rows_sent` of B's rows with the largest masks, and at a task's end the entries of A above
-    `threshold`.
+    Args:
+        sparsity: The weight of the L1 norms of the mask and of A.
+        drift: The weight of the squared change of earlier tasks' weights.
+        rows_sent: A client sends this share of B's rows, those with the largest masks.
+        threshold: At a task's end, a client sends the entries of A that are larger than this.
+        peers: The most other clients whose task parts a client gets.
+
+    Example:
+        length: 20 rounds
+        federation:
+          partition: {type: dirichlet, clients: 10}
+          method: {type: fedweit, rows_sent: 0.5}
     """
 
     personal = True
@@ -53,75 +62,87 @@ class FedWeIT(FederatedMethod):
         threshold: NonNegativeFloat = 1e-3,
         peers: PositiveInt = 4,
     ) -> None:
-        self.sparsity, self.drift, self.rows_sent, self.threshold, self.peers = (
-            sparsity,
-            drift,
-            rows_sent,
-            threshold,
-            peers,
-        )
+        self.sparsity = sparsity
+        self.drift = drift
+        self.rows_sent = rows_sent
+        self.threshold = threshold
+        self.peers = peers
 
     def prepare(self, task: nn.Module, clients: int, tasks: int) -> nn.Module:
-        self.composition, peers = Composition(task), max(min(self.peers, clients - 1), 1)
-        self.parts = {
-            key: _Parts(layer.weight.detach(), tasks, peers) for key, layer in self.composition.layers.items()
-        }
+        peers = max(min(self.peers, clients - 1), 1)
+        self.composition = Composition(task)
+        self.parts = {key: _Parts(weight, tasks, peers) for key, weight in self.composition.own_weights.items()}
         return nn.ModuleList(self.parts.values())
 
     def send(self, server: Server, client: Client) -> Message:
-        known = [parts for name, parts in server.state.items() if name != client.name]
-        return super().send(server, client) | ({"knowledge": known[-self.peers :]} if client.starts_task else {})
+        message = super().send(server, client)
+        if client.starts_task:
+            from_others = [parts for name, parts in server.state.items() if name != client.name]
+            message["knowledge"] = from_others[-self.peers :]
+        return message
 
     @torch.no_grad()
     def receive(self, client: Client, message: Message) -> None:
         super().receive(client, message)
-        for key, parts in self.parts.items() if "knowledge" in message else ():
-            for slot, peer in zip(parts.knowledge.zero_(), message["knowledge"], strict=False):
-                if key in peer:
-                    slot.view(-1)[peer[key][0].long()] = peer[key][1]
+        if "knowledge" in message:
+            for key, parts in self.parts.items():
+                parts.knowledge.zero_()
+                for slot, peer in zip(parts.knowledge, message["knowledge"], strict=False):
+                    if key in peer:
+                        places, values = peer[key]
+                        slot.view(-1)[places.long()] = values
         self._use(client.task_index)
 
     def loss(self, client: Client) -> dict[str, Any]:
-        now, sparse, drift = client.task_index, [], [torch.zeros((), device=client.ctx.device)]
+        current = client.task_index
+        norms = []
+        drifts = [torch.zeros((), device=client.ctx.device)]
         for key, parts in self.parts.items():
-            sparse += [parts.mask[now].abs().sum(), *(parts.own[task].abs().sum() for task in range(now + 1))]
-            for task in range(now):
+            norms.append(parts.mask[current].abs().sum())
+            norms += [parts.own[task].abs().sum() for task in range(current + 1)]
+            for task in range(current):
                 earlier = client.weights.parameters[key] * parts.mask[task].detach() + parts.own[task]
-                drift.append((earlier - parts.anchor[task]).square().sum())
-        return {"sparsity": self.sparsity * sum(sparse), "drift": self.drift * sum(drift)} if sparse else {}
+                drifts.append((earlier - parts.anchor[task]).square().sum())
+        if not norms:
+            return {}
+        return {"sparsity": self.sparsity * sum(norms), "drift": self.drift * sum(drifts)}
 
     @torch.no_grad()
     def reply(self, client: Client) -> Message:
-        self.composition.compose, now = None, client.task_index
+        self.composition.compose = None
+        current = client.task_index
         message: Message = super().reply(client) | {"rows": {}, "own": {}}
         for key, parts in self.parts.items():
-            own = parts.own[now]
+            own = parts.own[current]
             if client.ends_task:
                 own *= own.abs() > self.threshold
-                parts.anchor[now] = client.weights.parameters[key] * parts.mask[now] + own
-                parts.borrowed[now] = parts.from_peers()
+                parts.anchor[current] = client.weights.parameters[key] * parts.mask[current] + own
+                parts.borrowed[current] = parts.from_peers()
                 parts.attention.zero_()
             if key in message["weights"]:
-                rows = parts.mask[now].flatten().abs().argsort(descending=True, stable=True)
+                rows = parts.mask[current].flatten().abs().argsort(descending=True, stable=True)
                 rows = rows[: math.ceil(self.rows_sent * len(rows))]
                 message["rows"][key] = rows.int(), message["weights"].pop(key)[rows]
                 if client.ends_task:
-                    entries = own.flatten().nonzero()[:, 0]
-                    message["own"][key] = entries.int(), own.flatten()[entries]
+                    places = own.flatten().nonzero()[:, 0]
+                    message["own"][key] = places.int(), own.flatten()[places]
         return message
 
     def merge(self, server: Server, replies: Iterator[Reply]) -> None:
         """Each row of B is the mean over the clients that sent it."""
-        mean, knowledge = Mean(), dict(server.state)
+        mean = Mean()
+        knowledge = dict(server.state)
         for reply in replies:
             mean.add(reply.message["weights"], reply.samples)
             for key, (rows, values) in reply.message["rows"].items():
                 whole = torch.zeros_like(server.weights[key]).index_copy_(0, rows.long(), values)
-                mean.add({key: whole}, whole.new_zeros(per_row(whole)).index_fill_(0, rows.long(), reply.samples))
+                counts = whole.new_zeros(per_row(whole)).index_fill_(0, rows.long(), reply.samples)
+                mean.add({key: whole}, counts)
             if reply.message["own"]:
-                knowledge.pop(reply.client, None)
+                knowledge.pop(reply.client, None)  # So that it goes in again as the latest.
                 knowledge[reply.client] = reply.message["own"]
         server.move_to(mean.result(server.weights))
+        # One more than `peers`, since a client's own entry is of no use to it.
         server.state = dict(list(knowledge.items())[-self.peers - 1 :])
 
     @contextmanager

@@ -8,7 +8,14 @@ from segue.federated.method import FederatedMethod
 
 
 class Local(FederatedMethod):
-    """Each client trains alone, and nothing travels."""
+    """Each client trains alone, and nothing travels.
+
+    Example:
+        length: 20 rounds
+        federation:
+          partition: {type: dirichlet, clients: 10}
+          method: local
+    """
 
     personal = True
 

@@ -9,18 +9,20 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from segue.engine.context import Context
-from segue.engine.evaluation import evaluating
+from segue.engine.context import Context, engine_of
+from segue.engine.task import Losses, evaluating
 from segue.errors import InputError
 from segue.lifelong.base import TaskData
-from segue.lifelong.methods.importance import grown
+from segue.lifelong.methods.importance import grown_to
 from segue.lifelong.methods.replay import Replay, labels_in
+from segue.protocols import State
 
 
 def herd(features: Tensor, count: int) -> list[int]:
-    """One by one, the row that brings the mean of those chosen closest to the mean of all."""
+    """Choose rows one by one, each time the one that brings the mean of those chosen closest to the mean of all."""
     features = functional.normalize(features.float())
-    lacking, chosen = torch.zeros_like(features[0]), list[int]()
+    lacking = torch.zeros_like(features[0])
+    chosen: list[int] = []
     for _ in range(min(count, len(features))):
         lacking += features.mean(0)
         distances = (features - lacking).square().sum(1)
@@ -30,12 +32,14 @@ def herd(features: Tensor, count: int) -> list[int]:
     return chosen
 
 
-class _Losses(nn.Module):
+class _LossAsForward(nn.Module):
+    """`functional_call` can only call a module's `forward`."""
+
     def __init__(self, task: nn.Module) -> None:
         super().__init__()
         self.task = task
 
-    def forward(self, batch: Any, ctx: Context) -> Any:
+    def forward(self, batch: Any, ctx: Context) -> Losses:
         return ctx.task.loss(batch, ctx)
 
 
@@ -43,59 +47,76 @@ class ICaRL(Replay):
     """Replays herded exemplars, and distils the earlier classes' scores from the model as the last task left it.
 
     The task's last linear layer is taken as its classifier.
+
+    Args:
+        memory: How many exemplars are kept in all.
+        distillation: The weight of the distillation term.
+        temperature: Divides both models' scores before they are compared.
+
+    Example:
+        lifelong: {type: icarl, memory: 200}
     """
 
     def __init__(
         self, memory: PositiveInt = 500, distillation: NonNegativeFloat = 1.0, temperature: PositiveFloat = 2.0
     ) -> None:
         super().__init__(memory)
-        self.distillation, self.temperature = distillation, temperature
+        self.distillation = distillation
+        self.temperature = temperature
 
     def prepare(self, task: nn.Module) -> None:
         super().prepare(task)
-        layers = [each for each in task.modules() if isinstance(each, nn.Linear) and each.weight.requires_grad]
+        layers = [module for module in task.modules() if isinstance(module, nn.Linear) and module.weight.requires_grad]
         if not layers:
             raise InputError("icarl needs a classifier: a linear layer that trains")
-        self._hook = layers[-1].register_forward_hook(self._keep)
-
-    def _keep(self, layer: nn.Module, inputs: tuple[Tensor], scores: Tensor) -> None:
-        self._features, self._scores = inputs[0], scores
+        self._hook = layers[-1].register_forward_hook(self._note_classifier_pass)
 
     def loss(self, batch: Any, ctx: Context) -> dict[str, Tensor]:
         if "teacher" not in self.state:
             return {}
-        own, known = self._scores[:, self.state["classes"]] / self.temperature, self.state["classes"]
-        with torch.no_grad(), evaluating(ctx.task), ctx.meter.muted(True):
-            teacher = {f"task.{key}": tensor for key, tensor in self.state["teacher"].items()}
-            torch.func.functional_call(_Losses(ctx.task), teacher, (batch, ctx))
-        wanted = (self._scores[:, known] / self.temperature).log_softmax(1)
-        divergence = functional.kl_div(own.log_softmax(1), wanted, reduction="batchmean", log_target=True)
+        old_classes = self.state["classes"]
+        student = self._scores[:, old_classes] / self.temperature
+        with torch.no_grad(), evaluating(ctx.task), engine_of(ctx).meter.muted():
+            weights = {f"task.{key}": tensor for key, tensor in self.state["teacher"].items()}
+            torch.func.functional_call(_LossAsForward(ctx.task), weights, (batch, ctx))
+        teacher = self._scores[:, old_classes] / self.temperature
+        target = teacher.log_softmax(1)
+        divergence = functional.kl_div(student.log_softmax(1), target, reduction="batchmean", log_target=True)
         return {"distillation": self.distillation * self.temperature**2 * divergence}
 
     @torch.no_grad()
     def choose(self, ctx: Context, data: TaskData) -> Iterator[np.ndarray]:
-        found = []
+        feature_batches = []
+        label_batches = []
         for batch in data.batches():
             ctx.task.loss(data.for_model(batch), ctx)
-            found.append((self._features.cpu(), labels_in(batch).cpu()))
-        features, labels = map(torch.cat, zip(*found, strict=True))
-        classes = labels.unique().tolist()
-        most = self.memory // (len(self.state.get("sizes", ())) + len(classes)) + 1
-        for label in classes:
+            feature_batches.append(self._features.cpu())
+            label_batches.append(labels_in(batch).cpu())
+        features = torch.cat(feature_batches)
+        labels = torch.cat(label_batches)
+
+        new_classes = labels.unique().tolist()
+        class_count = len(self.state.get("sizes", ())) + len(new_classes)
+        for label in new_classes:
             rows = (labels == label).nonzero()[:, 0]
-            yield rows[herd(features[rows], most)].numpy()
-        self.state = self.state | {"classes": sorted({*self.state.get("classes", ()), *classes})}
+            yield rows[herd(features[rows], self.memory // class_count + 1)].numpy()
+        self.state = self.state | {"classes": sorted({*self.state.get("classes", ()), *new_classes})}
 
     def remember(self, ctx: Context, data: TaskData) -> None:
         super().remember(ctx, data)
-        moving = [(key, each) for key, each in ctx.task.named_parameters() if each.requires_grad]
-        self.state["teacher"] = {key: each.detach().clone() for key, each in (*moving, *ctx.task.named_buffers())}
+        trained = {key: parameter for key, parameter in ctx.task.named_parameters() if parameter.requires_grad}
+        changing = trained | dict(ctx.task.named_buffers())
+        self.state["teacher"] = {key: tensor.detach().clone() for key, tensor in changing.items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         super().load_state_dict(state)
-        own = dict(self.task.named_parameters()) | dict(self.task.named_buffers())
         if "teacher" in state:
-            self.state["teacher"] = {k: grown(old, own[k].detach()) for k, old in state["teacher"].items() if k in own}
+            present = dict(self.task.named_parameters()) | dict(self.task.named_buffers())
+            self.state["teacher"] = grown_to(present, state["teacher"])
 
     def close(self) -> None:
         self._hook.remove()
+
+    def _note_classifier_pass(self, layer: nn.Module, inputs: tuple[Tensor], scores: Tensor) -> None:
+        self._features = inputs[0]
+        self._scores = scores

@@ -13,7 +13,15 @@ from segue.lifelong.methods.importance import mean_gradients
 
 
 class MAS(EWC):
-    """As `ewc`, with the mean absolute gradient of the squared norm of the task's prediction as the importance."""
+    """As `ewc`, with the mean absolute gradient of the squared norm of the task's prediction as the importance.
+
+    Args:
+        strength: The weight of the penalty.
+        samples: How many of a task's samples the importance is estimated from.
+
+    Example:
+        lifelong: {type: mas, strength: 0.1}
+    """
 
     term = "mas"
 

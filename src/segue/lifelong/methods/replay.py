@@ -17,7 +17,14 @@ from segue.lifelong.base import LifelongMethod, TaskData
 
 
 class Replay(LifelongMethod):
-    """Keeps `memory` random samples, as many from each earlier task, and joins as many as it has to each batch."""
+    """Keeps `memory` random samples, as many from each earlier task, and joins as many as it has to each batch.
+
+    Args:
+        memory: How many samples are kept in all.
+
+    Example:
+        lifelong: {type: replay, memory: 200}
+    """
 
     def __init__(self, memory: PositiveInt = 500) -> None:
         super().__init__()
@@ -28,31 +35,40 @@ class Replay(LifelongMethod):
         yield np.random.permutation(len(data))
 
     def remember(self, ctx: Context, data: TaskData) -> None:
-        sizes, groups = self.state.get("sizes", []), list(self.choose(ctx, data))
-        count = len(sizes) + len(groups)
-        room = [self.memory // count + (index < self.memory % count) for index in range(count)]
-        if count > self.memory:
-            warn(f"a memory of {self.memory} has no room for the latest {count - self.memory} of {count} classes")
-        # The spare places go to the first groups, so a group's room never grows back.
-        kept = [min(size, most) for size, most in zip([*sizes, *map(len, groups)], room, strict=True)]
-        old = [
-            start + row
-            for start, size in zip(np.cumsum([0, *sizes]).tolist(), kept[: len(sizes)], strict=False)
-            for row in range(size)
-        ]
-        new = np.concatenate([group[:size] for group, size in zip(groups, kept[len(sizes) :], strict=True)])
-        parts = [
+        old_sizes = self.state.get("sizes", [])
+        groups = list(self.choose(ctx, data))
+        sizes = self._fit_into_memory([*old_sizes, *map(len, groups)])
+
+        old_rows: list[int] = []
+        start = 0
+        for old_size, size in zip(old_sizes, sizes, strict=False):
+            old_rows += range(start, start + size)
+            start += old_size
+        new_sizes = sizes[len(old_sizes) :]
+        new_indices = np.concatenate([group[:size] for group, size in zip(groups, new_sizes, strict=True)])
+
+        batches = []
+        if old_rows:
             # The memory may be from a checkpoint that was written on a CPU.
-            *([trees.to_device(trees.take(self.state["samples"], old), ctx.device)] if old else []),
-            *(data.only(new).batches() if len(new) else ()),
-        ]
-        self.state = self.state | {"sizes": kept, "samples": trees.concatenate(parts, fields=True)}
+            batches.append(trees.to_device(trees.take(self.state["samples"], old_rows), ctx.device))
+        if len(new_indices):
+            batches += data.only(new_indices).batches()
+        self.state = self.state | {"sizes": sizes, "samples": trees.concatenate(batches, fields=True)}
 
     def replay(self, count: int) -> Any:
         if "samples" not in self.state:
             return None
         held = sum(self.state["sizes"])
-        return trees.take(self.state["samples"], torch.randperm(held)[torch.arange(count) % held].tolist())
+        rows = torch.randperm(held)[torch.arange(count) % held]
+        return trees.take(self.state["samples"], rows.tolist())
+
+    def _fit_into_memory(self, sizes: list[int]) -> list[int]:
+        """The spare places go to the first groups, so a group's room never grows back."""
+        count = len(sizes)
+        if count > self.memory:
+            warn(f"a memory of {self.memory} has no room for the latest {count - self.memory} of {count} classes")
+        room, spare = divmod(self.memory, count)
+        return [min(size, room + 1 if position < spare else room) for position, size in enumerate(sizes)]
 
 
 def labels_in(batch: Any) -> Tensor:

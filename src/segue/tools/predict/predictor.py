@@ -14,150 +14,210 @@ from segue._utils import trees
 from segue._utils.files import unused
 from segue._utils.notices import warn
 from segue._utils.randomness import preserved
+from segue.build.datasets import new_builder
+from segue.build.runtime import device_of
 from segue.config import registry
 from segue.data.collation import stack
 from segue.data.pipeline import UNREADABLE
 from segue.engine.task import model_of
 from segue.errors import InputError, SegueError, describe
 from segue.jobs.vision.images import images_in
-from segue.runtime.device import Precision, pick_device, pick_precision
+from segue.runtime.device import Precision, pick_precision
 from segue.tools.predict.preprocessing import Preprocessing
-from segue.tools.trained import Opened
+from segue.tools.trained import TrainedStage
 
-_MOST_VALUES = 2**22
-"""In one batch of inputs, so that large photographs go one at a time."""
+_MOST_SAMPLES_IN_BATCH = 64
+_MOST_VALUES_IN_BATCH = 2**22
+"""So that large photographs go one at a time."""
+
+Prediction = dict[str, Any]
+Postprocess = Callable[[Any], Any]
 
 
 class Predictor:
-    """A trained `task` and its `model`, in evaluation mode, with the run's preprocessing and `classes`."""
+    """A trained task with the run's preprocessing. `segue.load` returns one, and calling it predicts.
 
-    def __init__(self, opened: Opened, split: str | None = None) -> None:
-        settings = opened.stage.settings
-        self.device = pick_device(settings.runtime.device)
-        self.task = opened.build_task()
-        opened.load_weights(self.task)
+    Attributes:
+        task: The task, in evaluation mode.
+        model: Its model.
+        classes: The names of the classes, if the training data had them.
+
+    Example:
+        >>> import segue, torch
+        >>> run = segue.train("digits", ["length=2"], out="runs/to-call")
+        >>> predictor = segue.load(run.out)
+        >>> [result] = predictor(torch.zeros(1, 8, 8))
+        >>> result["class"] in predictor.classes
+        True
+    """
+
+    def __init__(self, trained: TrainedStage, split: str | None = None) -> None:
+        stage = trained.stage
+        self.device = device_of(stage)
+        self.task = trained.build_task()
         self.task.to(self.device).eval()
-        self.model, self.classes, self.input = model_of(self.task), opened.classes, opened.input
-        self.preprocessing = Preprocessing(opened, split, self.device, self.task.predictor == "masks")
+        self.model = model_of(self.task)
+        self.classes = trained.classes
+        self.input = trained.input
+        has_masks = self.task.predictor == "masks"
+        self.preprocessing = Preprocessing(trained, split, self.device, has_masks)
         self.tta = False
         self.out: Path | None = None
-        self._precision = Precision(pick_precision(settings.runtime.precision, self.device), self.device)
-        self._results = opened.builder.build(settings.predictor) or registry.lookup("predictor", self.task.predictor)
-        self._results = self._results() if isinstance(self._results, type) else self._results
-        self._unreadable: list[str] = []
-        self._warned = self.task.predictor == "masks" or not self.input
-        self._takes_clips = len(self.input.get("shape", ())) == 4
 
-    def __call__(
-        self, inputs: Any, *, tta: bool = False, out: str | PathLike[str] | None = None
-    ) -> list[dict[str, Any]]:
-        """One result per sample. `inputs` is a file, a folder, a PIL image or a sample's tensor, or a list of those.
+        self._precision = Precision(pick_precision(stage.settings.runtime.precision, self.device), self.device)
+        make_results = new_builder(stage).build(stage.settings.predictor)
+        make_results = make_results or registry.lookup("predictor", self.task.predictor)
+        self._make_results = make_results() if isinstance(make_results, type) else make_results
+        self._trained_shape: list[int] | None = self.input.get("shape")
+        self._warns_of_other_shape = bool(self.input) and not has_masks
+        self._failures: list[str] = []
 
-        `tta` averages with the mirrored image. Results that are pictures are written into `out`, if given.
+    def __call__(self, inputs: Any, *, tta: bool = False, out: str | PathLike[str] | None = None) -> list[Prediction]:
+        """One result for each sample.
+
+        Args:
+            inputs: A file, a folder, a PIL image or a sample's tensor, or a list of those.
+            tta: Average with the prediction for the mirrored image.
+            out: A folder into which results that are pictures are written.
         """
         return list(self.stream(inputs, tta=tta, out=out))
 
-    def stream(self, inputs: Any, *, tta: bool = False, out: Any = None) -> Iterator[dict[str, Any]]:
-        """The same, one by one. Files that cannot be read are named in an error after all the others' results."""
-        self.tta, self.out, self._unreadable = tta, out and Path(out), []
-        sources = [
-            each for given in (inputs if isinstance(inputs, list | tuple) else [inputs]) for each in self._find(given)
-        ]
-        yield from self._results(self, sources)
-        if self._unreadable:
-            raise InputError("\n".join(self._unreadable))
+    def stream(self, inputs: Any, *, tta: bool = False, out: str | PathLike[str] | None = None) -> Iterator[Prediction]:
+        """The same results, one by one. Files that cannot be read are named in an error after all the others.
 
-    def outputs(
-        self, sources: list[Any], then: Callable[[Any], Any] = lambda outputs: outputs
-    ) -> Iterator[tuple[Any, Any]]:
-        """Each source with its row of `then(task.predict(batch))`, on the CPU."""
+        Args:
+            inputs: A file, a folder, a PIL image or a sample's tensor, or a list of those.
+            tta: Average with the prediction for the mirrored image.
+            out: A folder into which results that are pictures are written.
+        """
+        self.tta = tta
+        self.out = Path(out) if out else None
+        self._failures = []
+        sources = []
+        for item in inputs if isinstance(inputs, list | tuple) else [inputs]:
+            sources += self._sources_in(item)
+        yield from self._make_results(self, sources)
+        if self._failures:
+            raise InputError("\n".join(self._failures))
+
+    def outputs(self, sources: list[Any], then: Postprocess = lambda outputs: outputs) -> Iterator[tuple[Any, Any]]:
+        """For a predictor component: each source with its row of the task's outputs, on the CPU.
+
+        Args:
+            sources: What the component was given.
+            then: Is applied to each batch of outputs, before any averaging with the mirrored image.
+        """
         waiting: list[tuple[Any, Any]] = []
         for source, sample in self.samples(sources):
-            shapes = [each.shape for each in trees.tensors(sample)]
-            full = len(waiting) >= min(64, _MOST_VALUES // max(sum(shape.numel() for shape in shapes), 1))
-            if waiting and (full or shapes != [each.shape for each in trees.tensors(waiting[0][1])]):
+            if waiting and not _fits_into_batch(sample, waiting[0][1], len(waiting)):
                 yield from self._forward(waiting, then)
                 waiting = []
             waiting.append((source, sample))
-        yield from self._forward(waiting, then) if waiting else ()
+        if waiting:
+            yield from self._forward(waiting, then)
 
-    def keep(self, content: Image.Image | bytes, name: str) -> Any:
-        """Write a result into `out`, under a name that is still free, and return that. Or return it as it is."""
+    def samples(self, sources: list[Any]) -> Iterator[tuple[Any, Any]]:
+        """For a predictor component: each readable source with its input, before the batch transforms.
+
+        Args:
+            sources: What the component was given.
+        """
+        for source in sources:
+            try:
+                inputs = self.preprocessing.read(source)
+            except UNREADABLE as error:
+                reason = error.strerror if isinstance(error, OSError) else None
+                self._failures.append(f"cannot read {source}: {reason or error}")
+            else:
+                yield source, self.preprocessing.sample(inputs)
+
+    def keep(self, content: Image.Image | bytes, name: str) -> Image.Image | bytes | str:
+        """For a predictor component: write a result into `out` and return its path. Without `out`, return the result.
+
+        Args:
+            content: A picture, or a file's bytes.
+            name: The file's name. If that is taken, a number is added.
+        """
         if self.out is None:
             return content
         try:
             self.out.mkdir(parents=True, exist_ok=True)
             path = unused(self.out / name)
-            path.write_bytes(content) if isinstance(content, bytes) else content.save(path)
+            if isinstance(content, bytes):
+                path.write_bytes(content)
+            else:
+                content.save(path)
         except OSError as error:
             raise InputError(f"cannot write {name} into {self.out}: {error.strerror}") from error
         return str(path)
 
-    def samples(self, sources: list[Any]) -> Iterator[tuple[Any, Any]]:
-        for source in sources:
-            try:
-                inputs = self.preprocessing.read(source)
-            except UNREADABLE as error:
-                self._unreadable.append(f"cannot read {source}: {getattr(error, 'strerror', None) or error}")
-            else:
-                yield source, self.preprocessing.sample(inputs)
-
-    def _forward(self, waiting: list[tuple[Any, Any]], then: Callable[[Any], Any]) -> Iterator[tuple[Any, Any]]:
+    def _forward(self, waiting: list[tuple[Any, Any]], then: Postprocess) -> Iterator[tuple[Any, Any]]:
         sources, samples = zip(*waiting, strict=True)
         inputs = self.preprocessing.batch(trees.to_device(stack(list(samples)), self.device))
+        shape = list(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
         try:
             outputs = self._predict(inputs, then)
         except RuntimeError as error:
-            shape = list(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
-            if shape == self.input.get("shape"):
+            if shape == self._trained_shape:
                 raise SegueError(f"predicting failed: {describe(error)}") from error
-            self._unreadable += [
-                f"{each} makes an input of the shape {shape}, and the model needs {self.input.get('shape')}: {error}"
-                for each in sources
-            ]
+            reason = f"makes an input of the shape {shape}, and the model needs {self._trained_shape}: {error}"
+            self._failures += [f"{source} {reason}" for source in sources]
             return
-        if (
-            isinstance(inputs, Tensor)
-            and not self._warned
-            and list(inputs.shape[1:]) != (usual := self.input.get("shape"))
-        ):
-            self._warned = True
-            warn(f"the input has the shape {list(inputs.shape[1:])}, and in the run it had {usual}")
+        if self._warns_of_other_shape and shape not in (None, self._trained_shape):
+            self._warns_of_other_shape = False
+            warn(f"the input has the shape {shape}, and in the run it had {self._trained_shape}")
         if self.tta:
-            if not isinstance(inputs, Tensor) or inputs.ndim < 4 or not isinstance(outputs, Tensor):
-                raise InputError("test-time augmentation mirrors images, and needs an image in and one tensor out")
-            mirrored = self._predict(inputs.flip(-1), then)
-            outputs = (outputs + (mirrored.flip(-1) if mirrored.ndim == inputs.ndim else mirrored)) / 2
+            outputs = self._average_with_mirrored(inputs, outputs, then)
         for row, source in enumerate(sources):
-            yield source, trees.map_tensors(Tensor.cpu, _row(outputs, row, len(sources)))
+            yield source, trees.map_tensors(Tensor.cpu, _row_of(outputs, row, len(sources)))
 
     @torch.no_grad()
-    def _predict(self, inputs: Any, then: Callable[[Any], Any]) -> Any:
+    def _predict(self, inputs: Any, then: Postprocess) -> Any:
         with self._precision.autocast():
             outputs = self.task.predict(inputs)
-        return then(trees.map_tensors(lambda each: each.float() if each.is_floating_point() else each, outputs))
+        return then(trees.map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, outputs))
 
-    def _find(self, given: Any) -> list[Any]:
-        if not isinstance(given, str | PathLike):
-            return [given]
-        if not os.path.isdir(path := Path(given).expanduser()):
+    def _average_with_mirrored(self, inputs: Any, outputs: Any, then: Postprocess) -> Tensor:
+        if not isinstance(inputs, Tensor) or inputs.ndim < 4 or not isinstance(outputs, Tensor):
+            raise InputError("test-time augmentation mirrors images, and needs an image in and one tensor out")
+        mirrored = self._predict(inputs.flip(-1), then)
+        is_picture = mirrored.ndim == inputs.ndim
+        return (outputs + (mirrored.flip(-1) if is_picture else mirrored)) / 2
+
+    def _sources_in(self, item: Any) -> list[Any]:
+        """A folder stands for its files or, for a model of clips, for its folders of frames."""
+        if not isinstance(item, str | PathLike):
+            return [item]
+        path = Path(item).expanduser()
+        if not os.path.isdir(path):
             return [path]
-        if len(self.input.get("shape", ())) < 3:
-            files = [str(each) for each in sorted(path.glob("[!.]*")) if each.is_file()]
+        dimensions = len(self._trained_shape or ())
+        if dimensions < 3:
+            files = [file for file in sorted(path.glob("[!.]*")) if file.is_file()]
         else:
-            files = images_in(path) or [str(each) for each in sorted(path.glob("[!.]*.npy"))]
+            files = [Path(file) for file in images_in(path)] or sorted(path.glob("[!.]*.npy"))
         if not files:
             raise InputError(f"there is nothing to predict on in {path}")
-        frames = self._takes_clips and not files[0].endswith(".npy")
-        return list(dict.fromkeys(Path(file).parent if frames else Path(file) for file in files))
+        are_frames = dimensions == 4 and files[0].suffix != ".npy"
+        return list(dict.fromkeys(file.parent for file in files)) if are_frames else files
 
 
-def _row(outputs: Any, row: int, size: int) -> Any:
-    """A list has one item per sample, as a detector's does."""
-    if (isinstance(outputs, list) or (isinstance(outputs, Tensor) and outputs.ndim)) and len(outputs) == size:
+def _fits_into_batch(sample: Any, first_sample: Any, count: int) -> bool:
+    shapes = [tensor.shape for tensor in trees.tensors(sample)]
+    values = max(sum(shape.numel() for shape in shapes), 1)
+    has_room = count < min(_MOST_SAMPLES_IN_BATCH, _MOST_VALUES_IN_BATCH // values)
+    return has_room and shapes == [tensor.shape for tensor in trees.tensors(first_sample)]
+
+
+def _row_of(outputs: Any, row: int, batch_size: int) -> Any:
+    """A list has one item for each sample, as a detector's does."""
+    has_rows = isinstance(outputs, list) or (isinstance(outputs, Tensor) and outputs.ndim > 0)
+    if has_rows and len(outputs) == batch_size:
         return outputs[row]
-    items = trees.branches(outputs)
-    return trees.rebuild(outputs, {key: _row(each, row, size) for key, each in items.items()}) if items else outputs
+    fields = trees.branches(outputs)
+    if not fields:
+        return outputs
+    return trees.rebuild(outputs, {key: _row_of(field, row, batch_size) for key, field in fields.items()})
 
 
 def load(
@@ -168,13 +228,24 @@ def load(
     split: str | None = None,
     client: str | None = None,
 ) -> Predictor:
-    """The predictor of `RUN`, `RUN:best`, `RUN:stage` or `RUN:stage:step`. It needs none of the run's data.
+    """Load a trained run for prediction. It needs none of the run's data.
 
-    `weights` is `live` or `average`, and `split` says whose preprocessing to use: by default the first evaluation
-    split's. `client` takes a federation's client's own model. The run's config imports code, so load only runs that
-    you would trust as a script.
+    The run's config imports code, so load only runs that you would trust as a script.
+
+    Args:
+        run: `RUN`, `RUN:best`, `RUN:stage` or `RUN:stage:step`, where RUN is the run's folder.
+        overrides: Settings to change, such as `runtime.device=cpu`.
+        weights: `live` or `average`; by default those that the run scored.
+        split: The split whose preprocessing to use; by default the first evaluation split.
+        client: In a federation, the client whose own model to take.
+
+    Example:
+        >>> import segue
+        >>> run = segue.train("digits", ["length=2"], out="runs/to-load")
+        >>> segue.load(run.out).classes[:3]
+        ['0', '1', '2']
     """
+    if isinstance(overrides, str):
+        overrides = [overrides]
     with preserved():
-        return Predictor(
-            Opened(Path(run), [overrides] if isinstance(overrides, str) else overrides, weights, client), split
-        )
+        return Predictor(TrainedStage(Path(run), overrides, weights, client), split)

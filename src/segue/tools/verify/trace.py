@@ -1,158 +1,142 @@
 """One of `verify`'s processes: a few steps of each stage, with a digest of every intermediate result."""
 
 import json
-import random
 import sys
-import zlib
-from collections import deque
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
-from segue._utils import trees
+from segue import protocols
 from segue._utils.durations import parse
+from segue.build.training import Training
 from segue.config.loading import load
 from segue.config.nodes import dotted
-from segue.engine.context import Context
+from segue.config.settings import Settings
+from segue.engine.context import Context, engine_of
 from segue.engine.hooks import Hooks
+from segue.engine.metrics import Scores
 from segue.errors import SegueError
-from segue.run.assembly import Training
-from segue.run.runner import Options, run
-
-_MODULE_OWN = set(vars(nn.Module())) - {"training"}
-
-
-def digest(value: Any) -> int:
-    total = 0
-    for leaf in trees.leaves(list(value) if isinstance(value, deque) else value):
-        if isinstance(leaf, Tensor):
-            dense = leaf.detach().to_dense().cpu()
-            content: Any = dense.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy().data
-        elif isinstance(leaf, np.ndarray | Image.Image):
-            content = leaf.tobytes()
-        else:
-            content = repr(leaf).encode() if isinstance(leaf, str | bytes | int | float | np.generic) else b""
-        total = zlib.crc32(content, total)
-    return total
-
-
-def _attribute_digest(value: Any) -> int:
-    if isinstance(value, np.random.Generator):
-        return digest(value.bit_generator.state)
-    if isinstance(value, np.random.RandomState | torch.Generator):
-        return digest(value.get_state())
-    if isinstance(value, random.Random):
-        return digest(value.getstate())
-    # A dataset's samples are too many to read, and are compared as they are used.
-    large = (isinstance(value, Tensor | np.ndarray) and value.nbytes > 2**24) or (
-        isinstance(value, list | dict | tuple) and len(value) > 10_000
-    )
-    return 0 if large else digest(value)
-
-
-class _Weights:
-    """Sits after a part that may change the weights or the optimizers' settings."""
-
-    def __init__(self, trace: "Trace", after: str | None) -> None:
-        self.trace, self.after = trace, after
-
-    def _note(self, ctx: Context, part: str) -> None:
-        settings = [
-            {k: v for k, v in group.items() if k != "params"}
-            for each in ctx.optimizers.values()
-            for group in each.param_groups
-        ]
-        self.trace.note(self.after or part, [ctx.task.state_dict(), settings])
-
-    def on_step_start(self, ctx: Context) -> None:
-        self._note(ctx, "schedule" if ctx.step else "task (its first weights)")
-
-    def on_step_end(self, ctx: Context) -> None:
-        if self.after is None:
-            self.trace.note("task", [ctx.meter.state_dict(), [each.grad for each in ctx.task.parameters()]])
-        self._note(ctx, "optimizer")
-
-    def on_evaluation(self, ctx: Context, metrics: dict[str, Any]) -> None:
-        for name, value in metrics.items() if self.after is None else ():
-            self.trace.note(f"the metric {name}", value)
-        self._note(ctx, "task (in evaluation)")
+from segue.run.runner import RunOptions, run
+from segue.tools.verify.digests import attribute_digests, digest
 
 
 class Trace:
-    def __init__(self, training: Training, steps: int, pause: bool, file: Any) -> None:
-        self.training, self.ctx, self.file, self.pause = training, training.ctx, file, pause
-        self.steps = min(steps, self.ctx.length)
-        self.current = 0
-        named: dict[str, Any] = {"verify": self, "verify.weights": _Weights(self, None)}
-        for name, hook in training.hooks.named.items():
-            named |= {name: hook, f"verify.{name}": _Weights(self, name)}
-        training.hooks = Hooks(named)
+    """Attaches itself to a stage, ends it after `steps` and, with `pause`, stops the run halfway."""
+
+    def __init__(self, training: Training, steps: int, pause: bool, file: TextIO) -> None:
+        self._training = training
+        self._file = file
+        self._pause = pause
+        self._last_step = min(steps, training.ctx.length)
+        self._halfway = self._last_step // 2
+        self._current_step = 0
+
+        hooks: dict[str, object] = {"verify": self, "verify.weights": _WeightsProbe(self, after_hook=None)}
+        for name, hook in training.hooks.by_name.items():
+            hooks[name] = hook
+            hooks[f"verify.{name}"] = _WeightsProbe(self, after_hook=name)
+        training.hooks = Hooks(hooks)
         for evaluator in training.evaluators.values():
-            evaluator.limit = 2
+            evaluator.batch_limit = 2
         for stream in training.streams.values():
             stream.pipeline.observer = self.note
-        for name, module in self.ctx.task.named_modules(prefix="task"):
+        for name, module in training.ctx.task.named_modules(prefix="task"):
             # If a module's input is the first thing to differ, the code that called it is to blame.
-            module.register_forward_pre_hook(partial(self._on_tensors, name.rpartition(".")[0] or name))
-            module.register_forward_hook(partial(self._on_tensors, name))
+            caller = name.rpartition(".")[0] or name
+            module.register_forward_pre_hook(partial(self._note_inputs, caller))
+            module.register_forward_hook(partial(self._note_outputs, name))
 
-    def note(self, part: str, value: Any) -> None:
-        if self.current:
-            self._write(part=part, digest=digest(value))
+    def note(self, part: str, value: object) -> None:
+        if self._current_step:
+            self._write({"part": part, "digest": digest(value)})
 
     def on_step_start(self, ctx: Context) -> None:
-        self.current = ctx.step + 1
-        if ctx.step == self.steps // 2:
-            self._write(attributes=self._attributes())
+        self._current_step = ctx.step + 1
+        if ctx.step == self._halfway:
+            self._write({"attributes": self._attributes()})
 
     def on_step_end(self, ctx: Context) -> None:
-        if ctx.step == self.steps:
+        if ctx.step == self._last_step:
             ctx.stop()
-        elif self.pause and ctx.step == self.steps // 2:
+        elif self._pause and ctx.step == self._halfway:
             ctx.pause()
 
-    def _on_tensors(self, part: str, module: nn.Module, *values: Any) -> None:
-        self.note(part, values[-1])
+    def _note_inputs(self, part: str, module: nn.Module, inputs: object) -> None:
+        self.note(part, inputs)
 
-    def _write(self, **entry: Any) -> None:
-        print(json.dumps({"stage": self.ctx.stage, "step": self.current, **entry}), file=self.file, flush=True)
+    def _note_outputs(self, part: str, module: nn.Module, inputs: object, outputs: object) -> None:
+        self.note(part, outputs)
+
+    def _write(self, entry: dict[str, object]) -> None:
+        line = {"stage": self._training.ctx.stage, "step": self._current_step, **entry}
+        print(json.dumps(line), file=self._file, flush=True)
 
     def _attributes(self) -> dict[str, int]:
-        training = self.training
-        parts = {dotted(path): part for path, part in training.builder.built.items() if not isinstance(part, nn.Module)}
-        parts |= dict(self.ctx.task.named_modules(prefix="task"))
+        """Those of the user's own components, by their key paths."""
+        digests: dict[str, int] = {}
+        for path, component in self._components().items():
+            is_users = not type(component).__module__.startswith(("torch", "segue."))
+            if is_users and not protocols.ask(protocols.Hook, component).watches_only:
+                digests |= {f"{path}.{name}": value for name, value in attribute_digests(component).items()}
+        return digests
+
+    def _components(self) -> dict[str, object]:
+        training = self._training
+        built = training.components.items()
+        components = {dotted(path): component for path, component in built if not isinstance(component, nn.Module)}
+        components |= dict(training.ctx.task.named_modules(prefix="task"))
         for stream in training.streams.values():
-            parts[f"{stream.pipeline.name}.dataset"] = stream.dataset
-            for key in ("transforms", "batch_transforms"):
-                parts |= {
-                    f"{stream.pipeline.name}.{key}.{i}": each.transform
-                    for i, each in enumerate(getattr(stream.pipeline, key))
-                }
-        found: dict[str, int] = {}
-        for name, part in parts.items():
-            if not type(part).__module__.startswith(("torch", "segue.")) and not getattr(part, "watches_only", False):
-                own = {key: value for key, value in getattr(part, "__dict__", {}).items() if key not in _MODULE_OWN}
-                own |= dict(part.named_buffers(recurse=False)) if isinstance(part, nn.Module) else {}
-                found |= {f"{name}.{key}": _attribute_digest(value) for key, value in own.items()}
-        return found
+            components[f"{stream.pipeline.name}.dataset"] = stream.dataset
+            components |= stream.pipeline.named_transforms()
+        return components
+
+
+class _WeightsProbe:
+    """A hook that notes the weights and the optimizers' settings, and blames what ran just before it."""
+
+    def __init__(self, trace: Trace, after_hook: str | None) -> None:
+        self._trace = trace
+        self._after_hook = after_hook
+
+    def on_step_start(self, ctx: Context) -> None:
+        self._note_weights(ctx, "schedule" if ctx.step else "task (its first weights)")
+
+    def on_step_end(self, ctx: Context) -> None:
+        if self._after_hook is None:
+            gradients = [parameter.grad for parameter in ctx.task.parameters()]
+            self._trace.note("task", [engine_of(ctx).meter.state_dict(), gradients])
+        self._note_weights(ctx, "optimizer")
+
+    def on_evaluation(self, ctx: Context, metrics: Scores) -> None:
+        if self._after_hook is None:
+            for name, value in metrics.items():
+                self._trace.note(f"the metric {name}", value)
+        self._note_weights(ctx, "task (in evaluation)")
+
+    def _note_weights(self, ctx: Context, engine_part: str) -> None:
+        groups = [group for optimizer in ctx.optimizers.values() for group in optimizer.param_groups]
+        settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+        self._trace.note(self._after_hook or engine_part, [ctx.task.state_dict(), settings])
 
 
 def main(request: dict[str, Any]) -> None:
     config = load(request["config"], request["overrides"])
     for stage in config.stages:
-        settings = stage.settings
-        for split in (settings.data.train, *settings.data.train.streams.values(), *settings.data.splits.values()):
-            split.workers = 0  # The probes must be in this process.
-        settings.evaluate.every = parse(2) if settings.evaluate.every else None
-        settings.loggers, settings.runtime.time_limit = {"console": None}, None
+        _adapt_for_tracing(stage.settings)
     with open(request["trace"], "a") as file:
-        probe = partial(Trace, steps=request["steps"], pause=request["pause"], file=file)
-        run(config, Path(request["out"]), Options(instrument=probe))  # type: ignore[arg-type]
+        attach = partial(Trace, steps=request["steps"], pause=request["pause"], file=file)
+        run(config, Path(request["out"]), RunOptions(on_assembled=attach))
+
+
+def _adapt_for_tracing(settings: Settings) -> None:
+    for split in settings.all_splits().values():
+        split.workers = 0  # The probes must be in this process.
+    if settings.evaluate.every:
+        settings.evaluate.every = parse(2)
+    settings.loggers = {"console": None}
+    settings.runtime.time_limit = None
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ class Format(StrEnum):
 commands = typer.Typer()
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, RUN:best, RUN:stage or RUN:stage:step.")]
 Client = Annotated[str | None, typer.Option(help="In a federation, whose own model to take.")]
-Which = Annotated[Weights | None, typer.Option(help="Live or average; by default those that the run scored.")]
+WhichWeights = Annotated[Weights | None, typer.Option(help="Live or average; by default those that the run scored.")]
 
 
 @commands.command("eval")
@@ -34,7 +34,7 @@ def evaluate(
     run: Run,
     overrides: Overrides = None,
     split: Annotated[list[str] | None, typer.Option(help="Only this split; all by default.")] = None,
-    weights: Which = None,
+    weights: WhichWeights = None,
     follow: Annotated[bool, typer.Option("--follow", help="Score every checkpoint until the run ends.")] = False,
     nproc: Processes = 1,
 ) -> None:
@@ -43,10 +43,11 @@ def evaluate(
         raise InputError("--follow works on one process")
     if needs_launch(nproc):
         raise launch_ranks(nproc)
-    from segue.run.journal import for_json
-    from segue.tools.evaluate import score
+    from segue.run.metrics_log import for_json
+    from segue.tools import evaluate
 
-    for line in score(run, overrides or [], split or [], weights, follow):
+    arguments = run, overrides or [], split or [], weights
+    for line in evaluate.follow(*arguments) if follow else [evaluate.score(*arguments)]:
         if is_first_process():
             print(json.dumps(for_json(line)), flush=True)
 
@@ -60,18 +61,19 @@ def predict(
     tta: Annotated[bool, typer.Option("--tta", help="Average with the mirrored image.")] = False,
     out: Annotated[Path, typer.Option(help="The folder for results that are pictures.")] = Path("predictions"),
     split: Annotated[str | None, typer.Option(help="Whose preprocessing to use; the first split's by default.")] = None,
-    weights: Which = None,
+    weights: WhichWeights = None,
     client: Client = None,
 ) -> None:
     """Predict on files with the run's own preprocessing, and print JSON Lines."""
-    from segue.run.journal import for_json
+    from segue.run.metrics_log import for_json
     from segue.tools.predict.predictor import load
 
-    overrides = [each for each in inputs if re.match(r"[\w.]+=", each) and not Path(each).exists()]
-    files = [each for each in inputs if each not in overrides]
+    overrides = [text for text in inputs if re.match(r"[\w.]+=", text) and not Path(text).exists()]
+    files = [text for text in inputs if text not in overrides]
     if not files:
         raise InputError("name a file or a folder to predict on")
-    for result in load(run, overrides, weights=weights, split=split, client=client).stream(files, tta=tta, out=out):
+    predictor = load(run, overrides, weights=weights, split=split, client=client)
+    for result in predictor.stream(files, tta=tta, out=out):
         print(json.dumps(for_json(result)), flush=True)
 
 
@@ -79,25 +81,26 @@ def predict(
 def export(
     run: Run,
     overrides: Overrides = None,
-    form: Annotated[
+    file_format: Annotated[
         Format | None, typer.Option("--format", help="safetensors, torch or onnx; or as --out ends.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The file; by default a new one in RUN/exports.")] = None,
     shape: Annotated[
         str | None, typer.Option(help="One sample's input, as in 3,224,224; the run's by default.")
     ] = None,
-    weights: Which = None,
+    weights: WhichWeights = None,
     client: Client = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write the model with a dynamic batch size, and check its outputs."""
     from segue.tools.export import export
-    from segue.tools.trained import Opened
+    from segue.tools.trained import TrainedStage
 
     if shape and not re.fullmatch(r"[1-9]\d{0,8}( ?[,x] ?[1-9]\d{0,8})*", shape):
         raise InputError(f"--shape is written as in 3,224,224, not {shape!r}")
     sizes = [int(size) for size in re.findall(r"\d+", shape)] if shape else None
-    print(json.dumps(export(Opened(run, overrides or (), weights, client), form, out, sizes, force)))
+    trained = TrainedStage(run, overrides or (), weights, client)
+    print(json.dumps(export(trained, file_format, out, sizes, force)))
 
 
 @commands.command()

@@ -1,0 +1,129 @@
+"""Every use of a private name of torch or torchmetrics. Each has a test that fails when the library changes it."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.module import _EXTRA_STATE_KEY_SUFFIX
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.data._utils import worker
+
+BatchNorm = _BatchNorm
+"""The base class of every BatchNorm."""
+Convolution = _ConvNd
+"""The base class of every convolution."""
+EXTRA_STATE = _EXTRA_STATE_KEY_SUFFIX
+"""The name under which a `state_dict` holds what a module's `get_extra_state` returns."""
+
+
+def cpu_has_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def lerp_all(tensors: list[Tensor], targets: list[Tensor], weight: float) -> None:
+    """`tensor.lerp_(target, weight)` for each pair, in one call."""
+    torch._foreach_lerp_(tensors, targets, weight)
+
+
+def registered_parameter(module: nn.Module, name: str) -> Tensor | None:
+    """None if the module computes this attribute, as under weight norm. Nothing is computed to find that out."""
+    return module._parameters.get(name)
+
+
+def swap_parameter(module: nn.Module, name: str, tensor: Tensor) -> None:
+    """Put any tensor in a parameter's place. `setattr` would refuse one that is the result of a computation."""
+    module._parameters[name] = tensor  # type: ignore[assignment]
+
+
+def layer_versions(state: object) -> Mapping[str, object] | None:
+    """A module's `state_dict` notes which version of each layer wrote it. None for any other mapping."""
+    return getattr(state, "_metadata", None)
+
+
+def with_layer_versions(state: Mapping[str, object], versions: Mapping[str, object]) -> Mapping[str, object]:
+    versioned = OrderedDict(state)
+    versioned._metadata = versions  # type: ignore[attr-defined]
+    return versioned
+
+
+def compiling_up_to(graphs: int) -> AbstractContextManager[object]:
+    """Inside the block, `torch.compile` makes at least this many variants of a function before it gives up."""
+    config: Any = torch._dynamo.config
+    return config.patch(recompile_limit=max(config.recompile_limit, graphs))
+
+
+def compile_in_place(module: nn.Module) -> None:
+    """`module.compile(dynamic=False)`, also for torch's own containers."""
+    if type(module).forward.__module__.startswith("torch.nn."):
+        # torch 2.9 starts no graph in its own code, so `compile` does nothing on a Sequential.
+        module._compiled_call_impl = partial(torch.compile(_call_uncompiled, dynamic=False), module)
+    else:
+        module.compile(dynamic=False)
+
+
+def uncompile(module: nn.Module) -> None:
+    module._compiled_call_impl = None
+
+
+def _call_uncompiled(module: nn.Module, /, *args: object, **kwargs: object) -> object:
+    return module._call_impl(*args, **kwargs)
+
+
+def hide_worker_info() -> None:
+    """From here on, `get_worker_info` gives None in this worker process."""
+    worker._worker_info = None
+
+
+def shut_down_workers(iterator: Iterator[object]) -> list[BaseProcess]:
+    """Ask the workers of a DataLoader's iterator to end. Returns their processes."""
+    loader_iterator: Any = iterator
+    processes = loader_iterator._workers
+    loader_iterator._shutdown_workers()
+    return processes
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether anything has registered to be called around this optimizer's `step`."""
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return True
+    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def fused_adam_update(group: dict[str, Any], gradients: list[Any], states: list[Any]) -> None:
+    """Update one parameter group of Adam or AdamW, without amsgrad, through the fused kernel."""
+    steps = [state["step"] for state in states]
+    torch._foreach_add_(steps, 1)
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel(
+        group["params"],
+        gradients,
+        [state["exp_avg"] for state in states],
+        [state["exp_avg_sq"] for state in states],
+        [],
+        steps,
+        lr=group["lr"],
+        beta1=group["betas"][0],
+        beta2=group["betas"][1],
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=False,
+        maximize=group["maximize"],
+    )
+
+
+def running_state(metric: Any) -> dict[str, object]:
+    """All that a torchmetrics metric has accumulated. Its `state_dict` leaves that out."""
+    return {"_update_count": metric.update_count, **metric.metric_state}
+
+
+def set_running_state(metric: Any, state: dict[str, object]) -> None:
+    for name, value in state.items():
+        setattr(metric, name, value)
+    metric._computed = None

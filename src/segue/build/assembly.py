@@ -1,0 +1,199 @@
+"""`Assembly` builds one stage's objects, for training, plug-ins, `check`, `eval`, `predict` and `export` alike."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from segue._utils.durations import Clock
+from segue._utils.randomness import reseed
+from segue.build.optimizers import build_optimizers
+from segue.build.runtime import RuntimeBuilder
+from segue.build.streams import build_stream, stream_seed
+from segue.build.weights import EarlierStage, carry_weights, initialize
+from segue.config.building import Builder
+from segue.config.loading import Stage
+from segue.config.nodes import KeyPath
+from segue.config.settings import EvalSplit, Split
+from segue.config.spec import Spec
+from segue.data.batches import BatchSplitter
+from segue.data.streams import Stream
+from segue.data.wrappers import AnyDataset
+from segue.engine.context import Context, engine_of
+from segue.engine.evaluation import Evaluator
+from segue.engine.loop import StepFunction
+from segue.engine.state import EngineState
+from segue.engine.step import StandardStep
+from segue.engine.task import Task, overrides
+from segue.engine.timer import Timer
+from segue.optim import freezing
+from segue.runtime.runtime import Runtime
+from segue.runtime.topology import Group, Topology
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """What is decided outside a stage's settings."""
+
+    device: torch.device
+    precision: str
+    """Never `auto`."""
+    topology: Topology = field(default_factory=Topology)
+    sets_first_weights: bool = False
+    """False where a checkpoint is about to replace them."""
+    earlier_stage: EarlierStage | None = None
+    """The stage that the first weights carry over from."""
+    is_dry_run: bool = False
+    """The stage is only tried out, so a user's live modules are copied and stay as they are."""
+
+
+class Assembly:
+    """Each method builds one kind of object, and a caller takes those that it needs.
+
+    `predict` and `export` need only `build_task`. `eval` adds `build_context` and `build_evaluator`. Whatever has to
+    be closed or undone afterwards is put on `cleanup`.
+    """
+
+    def __init__(self, stage: Stage, options: BuildOptions, cleanup: ExitStack) -> None:
+        self.stage = stage
+        self.options = options
+        self.cleanup = cleanup
+        copy_live = _is_module if options.is_dry_run else None
+        self.builder = Builder(stage.settings.seed, reseed, copy_live)
+
+    @property
+    def runtime(self) -> Runtime:
+        return self._runtime_builder.runtime
+
+    def build_task(self) -> Task:
+        """The task as its constructor leaves it."""
+        stage = self.stage
+        with self.options.topology.folder.rank_zero_first():
+            task = self.builder.build(stage.settings.task)
+        if not isinstance(task, Task):
+            raise stage.error(("task",), f"a {type(task).__name__} is no segue.Task; a network goes in `task.model`")
+        if not overrides(task, "loss") and not stage.settings.loop:
+            raise stage.error(("task",), f"{type(task).__name__} has no loss(batch, ctx)")
+        for name, parameter in task.named_parameters():
+            if nn.parameter.is_lazy(parameter):
+                reason = f"{name} is lazy; call the model once in its constructor, on `input_shape`"
+                raise stage.error(("task",), reason)
+            # A live model goes back to its owner, and on to the next stage, as it came.
+            self.cleanup.callback(parameter.requires_grad_, parameter.requires_grad)
+        return task
+
+    def set_first_weights(self, task: Task, classes: list[str] | None, classes_grow: bool) -> set[str]:
+        """Returns the keys that are now as the earlier stage left them."""
+        carried = set()
+        if self.options.earlier_stage:
+            with self.stage.at("start_from"):
+                carried = carry_weights(task, self.options.earlier_stage, classes, classes_grow)
+        return carried - initialize(task, self.stage, self.builder)
+
+    def freeze(self, task: Task) -> None:
+        settings = self.stage.settings
+        if settings.train_only:
+            with self.stage.at("train_only"):
+                freezing.train_only(task, settings.train_only)
+        if settings.freeze:
+            with self.stage.at("freeze"):
+                freezing.freeze(task, settings.freeze)
+
+    def build_context(self, task: Task, clock: Clock, classes: list[str] | None) -> Context:
+        """Put the task on the device in training mode, and build its optimizers."""
+        settings = self.stage.settings
+        self._runtime_builder.prepare(task, self.cleanup)
+        freezing.set_training_mode(task)
+        optimizers = build_optimizers(task, self.stage, self.builder)
+        timer = Timer(self.options.device, settings.log.timing)
+        if timer.enabled:
+            timer.time_networks(task, self.cleanup)
+        task_extras = settings.task.extras if isinstance(settings.task, Spec) else {}
+        loss_weights = self.builder.build(task_extras.get("loss_weights", {}))
+
+        engine = EngineState(settings.seed, optimizers, self.runtime, self.options.topology, timer, loss_weights)
+        ctx = Context(self.stage.name, task, clock, engine)
+        ctx.classes = classes
+        ctx.out = Path(self.cleanup.enter_context(TemporaryDirectory()))  # A run replaces it with the stage's folder.
+        return ctx
+
+    def build_step(self, ctx: Context, needs_standard_step: str | None = None) -> StepFunction:
+        """`needs_standard_step` is a plug-in's key, if it adds to what the standard step does."""
+        settings = self.stage.settings
+        step = self.builder.build(settings.loop) or StandardStep()
+        is_set = {
+            "gradient_transforms": bool(settings.gradient_transforms),
+            "task.loss_weights": bool(engine_of(ctx).loss_weights),
+            "runtime.precision": settings.runtime.precision != "fp32",
+        }
+        keys = [key for key in is_set if is_set[key]]
+        if needs_standard_step:
+            keys.append(needs_standard_step)
+        if keys and not isinstance(step, StandardStep):
+            reason = f"{' and '.join(keys)} would have no effect, unless this loop is a subclass of segue.StandardStep"
+            raise self.stage.error(("loop",), reason)
+        return step
+
+    def build_stream(
+        self,
+        path: KeyPath,
+        split: Split,
+        dataset: AnyDataset,
+        splitter: BatchSplitter,
+        drop_last: bool = False,
+        seed: int | None = None,
+    ) -> Stream:
+        """The caller closes it. Its seed follows from its path, unless one is given."""
+        with self.stage.at(*path):
+            return build_stream(
+                path,
+                split,
+                dataset,
+                self.builder,
+                splitter=splitter,
+                seed=stream_seed(self.stage, path) if seed is None else seed,
+                device=self.options.device,
+                drop_last=drop_last,
+            )
+
+    def build_evaluator(
+        self, path: KeyPath, split: EvalSplit, dataset: AnyDataset, task: Task, group: Group, loss_is_watched: bool
+    ) -> Evaluator:
+        """The caller closes its stream. `group` shares each batch, and a watched loss is one that something acts on."""
+        train = self.stage.settings.data.train
+        if split.batch_size:
+            splitter = BatchSplitter(split.batch_size, split.micro_batch_size, group, self.runtime.lockstep)
+        else:
+            limit = split.micro_batch_size or train.micro_batch_size
+            splitter = BatchSplitter(train.batch_size, limit, group, self.runtime.lockstep)
+        stream = self.build_stream(path, split, dataset, splitter)
+
+        configured = {name: self.builder.build(spec, scored_dataset=dataset) for name, spec in split.metrics.items()}
+        metrics = _without_removed(task.default_metrics() | configured)
+        visualizers = _without_removed(task.default_visualizers() | self.builder.build(split.visualizers))
+        with_loss = split.loss
+        if with_loss is None:
+            with_loss = loss_is_watched or not metrics
+        with self.stage.at(*path, "metrics"):
+            return Evaluator(str(path[-1]), stream, metrics, visualizers, with_loss)
+
+    @cached_property
+    def _runtime_builder(self) -> RuntimeBuilder:
+        options = self.options
+        return RuntimeBuilder(self.stage, self.builder, options.device, options.precision, options.topology.model)
+
+
+def _is_module(live_object: object) -> bool:
+    return isinstance(live_object, nn.Module)
+
+
+def _without_removed(by_name: dict[str, T | None]) -> dict[str, T]:
+    """A config removes one of the task's defaults by setting it to null."""
+    return {name: component for name, component in by_name.items() if component is not None}

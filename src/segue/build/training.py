@@ -1,0 +1,227 @@
+"""`assemble` puts together everything that one stage trains with."""
+
+import dataclasses
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from segue import protocols
+from segue._utils.notices import say, warn
+from segue.build.assembly import Assembly, BuildOptions
+from segue.build.datasets import StageData
+from segue.build.plugin import Plugin, Procedure, plugin_class
+from segue.checkpoint.reading import read
+from segue.config.loading import Stage
+from segue.config.nodes import KeyPath, dotted
+from segue.config.settings import EvalSplit
+from segue.config.spec import AsIs, Spec, walk
+from segue.data.streams import Stream
+from segue.engine.best import BestScore
+from segue.engine.context import Context, engine_of
+from segue.engine.evaluation import SplitScorer
+from segue.engine.hooks import Hooks, check_hook
+from segue.engine.loop import run_steps
+from segue.engine.losses import check_weights
+from segue.errors import InputError, SegueError, describe
+from segue.optim.optimizers import ScheduleFunction
+from segue.optim.weight_average import WeightAverage
+from segue.runtime.topology import ALONE
+
+_KEYS_OF_SCHEDULES = {"schedule", "schedules", "loss_weights"}
+
+
+@dataclass
+class Training:
+    """One stage's objects, ready for its first step."""
+
+    stage: Stage
+    data: StageData
+    ctx: Context
+    streams: dict[str, Stream]
+    procedure: Procedure
+    average: WeightAverage | None
+    best: BestScore | None
+    evaluators: dict[str, SplitScorer]
+    hooks: Hooks
+    """All that is called at an event: the `listeners`, and those of a plug-in."""
+    listeners: dict[KeyPath, object]
+    """The config's hooks, and its schedules that follow a metric."""
+    schedules: dict[KeyPath, ScheduleFunction]
+    loggers: dict[str, object]
+    """The config's. None stands for a default one that it removes."""
+    components: dict[KeyPath, object]
+    """Everything that was built from a spec."""
+
+    @property
+    def scored_average(self) -> WeightAverage | None:
+        """The average, if that is what evaluation and `model.safetensors` use."""
+        return None if self.stage.settings.evaluate.weights == "live" else self.average
+
+    def run_steps(self, hooks: Hooks) -> Iterator[None]:
+        """Train from the current step on, and yield after each."""
+        batches = self.procedure.batches(self.ctx.step, self.ctx.length)
+        return run_steps(self.ctx, batches, self.procedure.step, hooks, self.average)
+
+    def check_loss_weights(self) -> None:
+        """Call this after the first step, which shows what terms there are."""
+        terms = self.procedure.loss_terms()
+        if terms is not None:
+            with self.stage.at("task", "loss_weights"):
+                check_weights(self.ctx, terms)
+
+
+def assemble(
+    stage: Stage, data: StageData, options: BuildOptions, cleanup: ExitStack, manual_splits: Collection[str] = ()
+) -> Training:
+    """Of the splits that only `segue eval` scores, those in `manual_splits` get an evaluator too."""
+    plugin = _make_plugin(stage, data, options, cleanup)
+    assembly = plugin.assembly
+    settings = stage.settings
+    classes = data.facts["classes"]
+    clock = plugin.open_data()
+
+    task = assembly.build_task()
+    carried_keys = set()
+    if options.sets_first_weights:
+        carried_keys = assembly.set_first_weights(task, classes, plugin.classes_grow)
+    assembly.freeze(task)
+    plugin.extend_task(task)
+
+    ctx = assembly.build_context(task, clock, classes)
+    procedure = plugin.build_procedure(ctx)
+    average = _build_average(assembly, ctx)
+    _carry_average_and_optimizers(assembly, ctx, average, carried_keys)
+
+    schedules = _built_schedules(assembly)
+    listeners = _build_listeners(assembly, schedules)
+    best = BestScore(settings.evaluate.best.metric, settings.evaluate.best.mode) if settings.evaluate.best else None
+    watched_metrics = [str(protocols.ask(protocols.Hook, watcher).metric) for watcher in (best, *listeners.values())]
+    evaluators = {}
+    for name, split in evaluation_splits(stage).items():
+        if split.when != "manual" or name in manual_splits:
+            loss_is_watched = any(metric.startswith(f"{name}/loss") for metric in watched_metrics)
+            evaluators[name] = plugin.build_evaluator(name, split, ctx, loss_is_watched)
+
+    hooks = Hooks({dotted(path): listener for path, listener in listeners.items()} | procedure.hooks)
+    training = Training(
+        stage=stage,
+        data=data,
+        ctx=ctx,
+        streams=plugin.streams,
+        procedure=procedure,
+        average=average,
+        best=best,
+        evaluators=evaluators,
+        hooks=hooks,
+        listeners=listeners,
+        schedules=schedules,
+        loggers=_build_loggers(assembly),
+        components=assembly.builder.built,
+    )
+    _check(training, plugin)
+    return training
+
+
+def evaluation_splits(stage: Stage) -> dict[str, EvalSplit]:
+    """By name, wherever in the settings they stand. Of several with one name, the last stands for all."""
+    splits = stage.settings.all_splits()
+    return {str(path[-1]): split for path, split in splits.items() if isinstance(split, EvalSplit)}
+
+
+def _make_plugin(stage: Stage, data: StageData, options: BuildOptions, cleanup: ExitStack) -> Plugin:
+    plugin = plugin_class(stage.settings)
+    if not plugin.processes_share_model:
+        options = dataclasses.replace(options, topology=dataclasses.replace(options.topology, model=ALONE))
+    return plugin(Assembly(stage, options, cleanup), data)
+
+
+def _build_average(assembly: Assembly, ctx: Context) -> WeightAverage | None:
+    settings = assembly.stage.settings.average
+    if settings is None:
+        return None
+    share = assembly.builder.build(settings.method)
+    start = ctx.clock.steps(settings.start)
+    every = ctx.clock.steps(settings.every)
+    return WeightAverage(ctx.task, share, start, every, settings.buffers)
+
+
+def _carry_average_and_optimizers(
+    assembly: Assembly, ctx: Context, average: WeightAverage | None, carried_keys: set[str]
+) -> None:
+    """They carry over from the earlier stage only for the weights that did."""
+    earlier = assembly.options.earlier_stage
+    if earlier is None:
+        return
+    if average:
+        saved = read(earlier.checkpoint, ["average"], assembly.runtime.place, verified=True).get("average", {})
+        average.load_state_dict({key: value for key, value in saved.items() if key in carried_keys})
+    if assembly.stage.settings.keep_optimizer:
+        saved = read(earlier.checkpoint, ["optimizers"], assembly.runtime.place, verified=True)["optimizers"]
+        for optimizer in saved.values():
+            # A parameter whose saved shape is unknown fits nothing, and so starts afresh.
+            for key in optimizer["shapes"].keys() - carried_keys:
+                optimizer["shapes"][key] = None
+        restored = engine_of(ctx).optimizers.load_state_dict(saved, moments_only=True)
+        report = say if restored else warn
+        report(f"Kept the optimizer's state for {len(restored)} parameters.")
+
+
+def _built_schedules(assembly: Assembly) -> dict[KeyPath, ScheduleFunction]:
+    """Those that the optimizers and the loss weights have got, wherever in the settings they stand."""
+    built = assembly.builder.built
+    schedules = {}
+    for path, value in walk(assembly.stage.settings):
+        if isinstance(value, Spec) and value.kind == "schedule" and value.path in built:
+            schedules[path] = built[value.path]
+        elif isinstance(value, AsIs) and value.live and _KEYS_OF_SCHEDULES.intersection(path):
+            schedules[path] = value.value
+    return schedules
+
+
+def _build_listeners(assembly: Assembly, schedules: dict[KeyPath, ScheduleFunction]) -> dict[KeyPath, object]:
+    listeners: dict[KeyPath, object] = {
+        path: schedule for path, schedule in schedules.items() if protocols.ask(protocols.Hook, schedule).on_evaluation
+    }
+    for name, hook in assembly.builder.build(assembly.stage.settings.hooks).items():
+        with assembly.stage.at("hooks", name):
+            check_hook(hook)
+        if close := protocols.ask(protocols.Hook, hook).close:
+            assembly.cleanup.callback(close)
+        listeners["hooks", name] = hook
+    return listeners
+
+
+def _build_loggers(assembly: Assembly) -> dict[str, object]:
+    loggers = assembly.builder.build(assembly.stage.settings.loggers)
+    for name, logger in loggers.items():
+        if logger is not None and not protocols.ask(protocols.Logger, logger).log:
+            raise assembly.stage.error(("loggers", name), f"a {type(logger).__name__} has no log(line)")
+    return loggers
+
+
+def _check(training: Training, plugin: Plugin) -> None:
+    """Find now what would otherwise fail at the first evaluation, or later."""
+    stage = training.stage
+    ctx = training.ctx
+    for name, evaluator in training.evaluators.items():
+        try:
+            engine_of(ctx).directions |= evaluator.dry_run(ctx)
+        except Exception as error:
+            names_its_place = isinstance(error, SegueError) and str(error).startswith("data.")
+            if names_its_place:
+                raise
+            reason = f"the task or a metric failed on the first batch: {describe(error)}"
+            raise stage.error(("data", name), reason) from error
+    plugin.check(ctx)
+    for path, listener in {("evaluate", "best"): training.best, **training.listeners}.items():
+        if check := protocols.ask(protocols.Hook, listener).check:
+            with stage.at(*path):
+                check(ctx)
+    for path, schedule in training.schedules.items():
+        if "windows" in path:
+            continue  # A window's schedule is tried through the schedule around it.
+        try:
+            float(schedule(ctx.progress))
+        except (TypeError, InputError) as error:
+            raise stage.error(path, f"a schedule maps progress to a number: {describe(error)}") from error
+    engine_of(ctx).images.clear()

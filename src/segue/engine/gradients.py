@@ -1,0 +1,186 @@
+"""The gradient of a global batch, accumulated over its micro-batches and summed over the processes."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from segue._utils import sharded, trees
+from segue._utils.notices import warn
+from segue.data.batches import MicroBatch
+from segue.engine import losses
+from segue.engine.context import Context, engine_of, reseed_for
+from segue.engine.losses import Counts
+from segue.errors import InputError
+from segue.optim.optimizers import Phase
+
+
+class Gradients:
+    """For one phase of the current step. `seen_terms` collects the names of the loss terms, from step to step."""
+
+    def __init__(self, ctx: Context, phase: Phase, seen_terms: set[str]) -> None:
+        self._ctx = ctx
+        self._engine = engine_of(ctx)
+        self._phase = phase
+        self._seen_terms = seen_terms
+        self._micro_batches = self._engine.batch.micro_batches
+        self._own_counts = [losses.count_terms(ctx.task, micro_batch) for micro_batch in self._micro_batches]
+        self._all_counts = self._engine.topology.batch.concatenate(self._own_counts)
+
+    def compute(self, record: bool) -> list[Tensor]:
+        """Leave the final gradients on the parameters, and return this process's parts of the loss.
+
+        Nothing is logged unless `record`, since an optimizer's closure may ask for the same gradients many times.
+        """
+        ctx = self._ctx
+        engine = self._engine
+        phase = self._phase
+        runtime = engine.runtime
+        group = engine.topology.batch
+        if runtime.lockstep and len(self._all_counts) != len(self._micro_batches) * group.size:
+            raise InputError("a whole micro-batch is unreadable, and this strategy needs one on every process")
+
+        engine.optimizers.clear_gradients()
+        runtime.strategy.start_gradients(phase.parameters)
+        own_losses = []
+        for micro_batch, counts in zip(self._micro_batches, self._own_counts, strict=True):
+            runtime.start_pass(micro_batch is self._micro_batches[-1], micro_batch.is_dummy)
+            reseed_for(ctx, "pass", phase.name or "", micro_batch.index)
+            loss = self._forward(micro_batch, counts, record)
+            engine.timer.lap("loss")
+            if loss is not None and loss.requires_grad:
+                self._backward(loss)
+                own_losses.append(loss)
+            engine.timer.lap("backward")
+        runtime.strategy.finish_gradients()
+        engine.timer.lap("backward")
+
+        if runtime.device.type == "cpu" and group.size == 1:
+            engine.meter.sync()  # It costs nothing here, and catches a non-finite loss before it reaches the weights.
+        if runtime.precision.scaler:
+            self._unscale(runtime.precision.scaler)
+        if record and engine.logs_this_step:
+            self._log_norm()
+        for transform in engine.optimizers.gradient_transforms:
+            reseed_for(ctx, "gradients", phase.name or "")
+            transform(phase.parameters)
+        return own_losses
+
+    def _forward(self, micro_batch: MicroBatch, counts: Counts, record: bool) -> Tensor | None:
+        if not (self._engine.runtime.lockstep and counts.has_zero()):
+            return self._weighted_sum(self._terms(micro_batch, record), counts, record, None)
+        with _collecting_outputs(self._ctx.task) as outputs:
+            terms = self._terms(micro_batch, record)
+        return self._weighted_sum(terms, counts, record, outputs)
+
+    def _terms(self, micro_batch: MicroBatch, record: bool) -> dict[str, Tensor]:
+        ctx = self._ctx
+        engine = self._engine
+        with engine.runtime.precision.autocast(), engine.meter.muted(micro_batch.is_dummy or not record):
+            terms = losses.as_terms(ctx.task.loss(micro_batch.data, ctx))
+            for extra_loss in engine.extra_losses:
+                terms = terms | losses.as_terms(extra_loss(micro_batch.data, ctx))
+        return terms
+
+    def _weighted_sum(
+        self, terms: dict[str, Tensor], counts: Counts, record: bool, outputs: list[Tensor] | None
+    ) -> Tensor | None:
+        """Each term is scaled by its weight, and by this micro-batch's share of its count in the global batch.
+
+        `outputs` are those of the task's networks, if this process must keep in lockstep through a term that is empty.
+        """
+        total = None
+        for term, value in terms.items():
+            name = losses.logged_name(term, self._ctx.phase)
+            count = counts.of(term)
+            if name not in self._seen_terms:
+                self._seen_terms.add(name)
+                if len(terms) > 1 and count != 0 and not value.requires_grad and value:
+                    warn(f"the loss term {name!r} has no gradient, but is added to the loss; ctx.log would only log it")
+
+            if count != 0:
+                weight = losses.weight_of(self._ctx, name)
+                if record:
+                    self._log_term(term, name, value, count, weight)
+                weight *= self._share_of_batch(term, count)
+                summand = value if weight == 1 else value * weight
+            elif outputs is not None and any(theirs.of(term) != 0 for theirs in self._all_counts):
+                summand = _zero_in_lockstep(value, outputs)
+            else:
+                continue
+            total = summand if total is None else total + summand
+
+        is_whole_first_batch = self._ctx.step == 0 and len(self._all_counts) == 1
+        if is_whole_first_batch and total is not None and not any(value.requires_grad for value in terms.values()):
+            raise InputError(
+                "the loss depends on no trainable parameter: is it detached, or is all that it uses frozen?"
+            )
+        return total
+
+    def _share_of_batch(self, term: str, count: float | None) -> float:
+        if count is None or len(self._all_counts) == 1:
+            return 1
+        return count / sum(counts.of(term) or 0 for counts in self._all_counts)
+
+    def _log_term(self, term: str, name: str, value: Tensor, count: float | None, weight: float) -> None:
+        if count is None:
+            # The meter takes means, and the parts of a sum must add up to one observation.
+            parts = sum(counts.of(term) is None for counts in self._all_counts)
+            value = value * parts if parts > 1 else value
+            count = 1 / parts
+        self._engine.meter.add_loss(self._ctx.step + 1, name, value, count, weight)
+
+    def _backward(self, loss: Tensor) -> None:
+        runtime = self._engine.runtime
+        if runtime.precision.scaler:
+            loss = runtime.precision.scaler.scale(loss)
+        # A named phase must leave the other phases' parameters without gradients.
+        runtime.strategy.backward(loss, self._phase.parameters if self._phase.name else None)
+
+    def _unscale(self, scaler: torch.amp.GradScaler) -> None:
+        # The scaler starts lazily, and this process may have had no pass.
+        scaler.scale(torch.zeros((), device=self._engine.runtime.device))
+        for managed in self._phase.optimizers:
+            scaler.unscale_(managed.optimizer)
+
+    def _log_norm(self) -> None:
+        phase = self._phase
+        gradients = [parameter.grad for parameter in phase.parameters]
+        dense = [gradient for gradient in gradients if gradient is not None and not gradient.is_sparse]
+        norm = sharded.gathered(nn.utils.get_total_norm(dense))
+        if self._engine.topology.batch.is_first:
+            self._ctx.log(f"train/grad_norm/{phase.name}" if phase.name else "grad_norm", norm)
+
+
+@contextmanager
+def _collecting_outputs(task: nn.Module) -> Iterator[list[Tensor]]:
+    outputs: list[Tensor] = []
+
+    def collect(network: nn.Module, inputs: object, output: object) -> None:
+        outputs.extend(trees.tensors(output))
+
+    with ExitStack() as hooks:
+        for network in task.children():
+            hooks.enter_context(network.register_forward_hook(collect))
+        yield outputs
+
+
+def _zero_in_lockstep(term: Tensor, outputs: list[Tensor]) -> Tensor:
+    """A zero whose backward pass communicates as the term's would on the other processes."""
+    if term.isfinite():
+        return term * 0
+    # A mean over nothing is NaN, so the backward pass goes around it and starts from the networks' outputs.
+    return _ZeroWithoutGradient.apply(term) + sum(output.sum() * 0 for output in outputs if output.requires_grad)
+
+
+class _ZeroWithoutGradient(torch.autograd.Function):
+    """The backward pass still reaches the term, which is where a sharded task gathers its weights."""
+
+    @staticmethod
+    def forward(context: object, term: Tensor) -> Tensor:
+        return term.new_zeros(())
+
+    @staticmethod
+    def backward(context: object, *gradients: Tensor) -> None:
+        return None

@@ -1,0 +1,98 @@
+"""Driving a user's metric, whether it is an object with `update`, `compute` and `reset` or a plain function."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from segue import protocols
+from segue._utils import trees
+from segue.errors import InputError
+
+Scores = dict[str, Any]
+"""By name in the log. A score is a number, or a list of numbers."""
+
+
+class WrappedMetric:
+    """A function gets the outputs of the whole split at the end, concatenated in dataset order."""
+
+    def __init__(self, split: str, name: str, metric: Any, device: torch.device) -> None:
+        self.name = name
+        self.metric = metric
+        self._offers = protocols.ask(protocols.Metric, metric)
+        self.is_function = not self._offers.update
+        self._outputs: list[Any] = []
+        names_itself = not name or (self._offers.names_itself and not self.is_function)
+        self.key = split if names_itself else f"{split}/{name}"
+        """Its score's name in the log, or the start of its scores' names."""
+
+        if self.is_function and not callable(metric):
+            raise InputError(f"the metric {name!r} is neither a function nor has update, compute and reset")
+        if not self.is_function and not (self._offers.compute and self._offers.reset):
+            raise InputError(f"the metric {name!r} has no {'reset' if self._offers.compute else 'compute'}()")
+        if not self.is_function and isinstance(metric, nn.Module):
+            _turn_off_syncing(metric.to(device))
+
+    def reset(self) -> None:
+        if self.is_function:
+            self._outputs = []
+        else:
+            self.metric.reset()
+
+    def update(self, outputs: Any, move_to: torch.device | None) -> None:
+        """`move_to` is the metric's device, if the outputs are not there yet."""
+        if self.is_function:
+            self._outputs.append(trees.map_tensors(Tensor.cpu, outputs))
+        else:
+            _call(self.metric.update, trees.to_device(outputs, move_to) if move_to else outputs)
+
+    def compute(self) -> Scores:
+        score = _call(self.metric, trees.concatenate(self._outputs)) if self.is_function else self.metric.compute()
+        if score is None:
+            raise InputError(f"the metric {self.key} returned None")
+        return _flatten(self.key, score)
+
+    def direction_of(self, score_name: str) -> bool | None:
+        """Whether higher is better for one of its scores. Some metrics know that only once they have computed."""
+        stated = protocols.ask(protocols.Metric, protocols.unbound(self.metric)).higher_is_better
+        return stated.get(score_name[len(self.key) + 1 :]) if isinstance(stated, Mapping) else stated
+
+    def tables(self) -> dict[str, Any]:
+        return self._offers.tables() if self._offers.tables and not self.is_function else {}
+
+
+def _turn_off_syncing(metric: nn.Module) -> None:
+    """torchmetrics would pool its state over the processes, each of which has seen every sample already."""
+    for module in metric.modules():
+        if hasattr(module, "distributed_available_fn"):
+            module.distributed_available_fn = _never  # type: ignore[assignment]
+
+
+def _never() -> bool:
+    return False
+
+
+def _call(function: Callable[..., Any], outputs: Any) -> Any:
+    """A tuple is the function's arguments. Of a mapping, it gets the entries that it names."""
+    if isinstance(outputs, tuple):
+        return function(*outputs)
+    if isinstance(outputs, Mapping):
+        parameters = inspect.signature(function).parameters
+        if named := {key: value for key, value in outputs.items() if key in parameters}:
+            return function(**named)
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return function(**outputs)
+    return function(outputs)
+
+
+def _flatten(name: str, score: object) -> Scores:
+    if isinstance(score, Mapping):
+        scores: Scores = {}
+        for key, inner in score.items():
+            scores |= _flatten(f"{name}/{key}", inner)
+        return scores
+    plain = trees.map_leaves(lambda leaf: leaf.tolist() if hasattr(leaf, "tolist") else leaf, score)
+    is_one_number = isinstance(plain, list) and len(plain) == 1
+    return {name: plain[0] if is_one_number else plain}

@@ -1,0 +1,83 @@
+"""Filling in the arguments that the training data decides: `num_classes`, `input_shape` and `in_channels`."""
+
+import dataclasses
+
+import torch
+
+from segue.build.datasets import StageData, new_builder
+from segue.build.streams import build_stream
+from segue.config.checking import is_inferred
+from segue.config.loading import Stage
+from segue.config.settings import TRAIN
+from segue.config.signatures import signature_of
+from segue.config.spec import Spec, walk
+from segue.data.batches import BatchSplitter
+from segue.data.datasets import count_classes
+from segue.data.fields import describe_input
+from segue.errors import ConfigError, SegueError, describe
+
+_REMEDIES = {
+    "num_classes": "Set it, or give the dataset a `classes` list",
+    "input_shape": "Set it: the first field of a sample is not a tensor",
+    "in_channels": "Set it: the first field of a sample is not an image",
+}
+
+
+def infer_arguments(stage: Stage, data: StageData) -> None:
+    """Write them into the stage's specs. A fact that `data` has already is not looked up again."""
+    specs = [value for _, value in walk(stage.settings) if isinstance(value, Spec)]
+    # The batch transforms come first, since the input's shape is what they leave.
+    for spec in sorted(specs, key=lambda spec: spec.path[0] != "data"):
+        signature = signature_of(spec.receiver)
+        for name in signature.parameters:
+            if not is_inferred(name, spec) or name in spec.arguments or _has_fixed_head(spec):
+                continue
+            value = _infer(name, stage, data)
+            if value is not None:
+                spec.arguments[name] = value
+            elif name in signature.required and not spec.partial:
+                reason = f"{spec.name} needs {name!r}, which the data does not tell. {_REMEDIES[name]}"
+                raise ConfigError(spec.origin.problem(spec.path, reason))
+
+
+def _has_fixed_head(spec: Spec) -> bool:
+    """torchvision refuses another number of classes beside its pretrained weights."""
+    return spec.factory.__module__.startswith("torchvision.models") and spec.arguments.get("weights") is not None
+
+
+def _infer(name: str, stage: Stage, data: StageData) -> int | tuple[int, ...] | None:
+    if name == "num_classes":
+        if name not in data.facts:
+            data.facts[name] = max(filter(None, map(count_classes, data.main_datasets)), default=None)
+        return data.facts[name]
+    if "input_shape" not in data.facts:
+        data.facts["input_shape"] = _input_shape(stage, data)
+    shape = data.facts["input_shape"]
+    if shape is None:
+        return None
+    if name == "input_shape":
+        return tuple(shape)
+    return shape[0] if len(shape) > 1 else None
+
+
+def _input_shape(stage: Stage, data: StageData) -> list[int] | None:
+    """That of the first readable sample, after all transforms."""
+    in_order = dataclasses.replace(stage.settings.data.train, workers=0, shuffle=False, sampler=None, on_device=False)
+    with stage.at(*TRAIN):
+        stream = build_stream(
+            TRAIN,
+            in_order,
+            data.datasets[TRAIN],
+            new_builder(stage),
+            splitter=BatchSplitter(1),
+            seed=0,
+            device=torch.device("cpu"),
+        )
+    try:
+        first = next((batch.micro_batches[0].data for batch in stream.one_pass() if batch.micro_batches), None)
+    except SegueError:
+        raise
+    except Exception as error:
+        raise stage.error(TRAIN, f"making one batch failed: {describe(error)}") from error
+    description = describe_input(first)
+    return description["shape"] if description else None

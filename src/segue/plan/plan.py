@@ -1,0 +1,149 @@
+"""Comparing a config with what a run folder holds: which stages are reused, resumed, amended or refused."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from segue._utils.notices import warn
+from segue.build import pretrained
+from segue.build.datasets import StageData, build_datasets
+from segue.build.weights import EarlierStage
+from segue.config.loading import Config, Stage
+from segue.config.spec import render
+from segue.errors import InputError
+from segue.plan import identity, origins
+from segue.plan.changes import changes_between
+from segue.plan.inference import infer_arguments
+from segue.runtime.topology import ALONE, Group
+from segue.store.addresses import find_checkpoint, split_address
+from segue.store.folder import Document, RunFolder
+
+
+@dataclass
+class PlannedStage:
+    stage: Stage
+    position: int
+    parent: list[str] | None
+    """The earlier stage that it starts from, as `[name]` or `[name, "best"]`."""
+    identity_settings: dict[str, Any]
+    """With the fingerprints of its data, and where its first weights come from."""
+    facts: dict[str, Any]
+    data: StageData | None
+    """Kept only for the stage that trains next, since datasets can be large."""
+    record: Document
+    """Its `stage.json`, which is empty unless the stage has started."""
+    changes: list[str] = field(default_factory=list)
+    """Those that were accepted since it started."""
+    finished: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.stage.name
+
+    def earlier_stage(self, folder: RunFolder) -> EarlierStage | None:
+        """The stage whose weights carry over. It is an error if those, or any pretrained weights, are gone."""
+        with self.stage.at("pretrained"):
+            for entry in self.stage.settings.pretrained_sources:
+                if isinstance(entry.source, Path):
+                    pretrained.locate(entry.source)
+        other_run = origins.other_run(self.stage, self.parent)
+        with self.stage.at("start_from"):
+            if self.parent:
+                checkpoint = find_checkpoint(folder, self.parent)
+            elif other_run:
+                checkpoint = find_checkpoint(*split_address(other_run))
+            else:
+                return None
+        return EarlierStage(checkpoint, self.identity_settings["task"])
+
+    def take_data(self, group: Group) -> StageData:
+        """The stage's datasets. The plan lets go of them, so they are freed with the stage."""
+        data = self.data or build_datasets(self.stage, group)
+        self.data = None
+        return data
+
+
+def make_plan(
+    config: Config,
+    group: Group = ALONE,
+    folder: RunFolder | None = None,
+    started: Sequence[str] = (),
+    accept_changes: bool = False,
+) -> list[PlannedStage]:
+    """`started` are the folder's stages whose results are to be kept. This also fills in what the data decides."""
+    if folder:
+        _check_order_of_stages(folder, list(started), [stage.name for stage in config.stages])
+    plan: list[PlannedStage] = []
+    for position, stage in enumerate(config.stages):
+        record = folder.record(stage.name) if folder and stage.name in started else {}
+        planned = _plan_stage(stage, config.stages[:position], record, group)
+        if folder and record:
+            is_latest = stage.name == started[-1]
+            changes = changes_between(record["settings"], planned.identity_settings, render(stage.settings))
+            planned.changes = list(changes)
+            if planned.changes and not (accept_changes and is_latest):
+                raise InputError(_refusal(folder, planned, is_latest))
+            planned.finished = bool(folder.result(stage.name)) and not planned.changes
+            _warn_of_changed_source(planned)
+        if planned.finished or any(earlier.data for earlier in plan):
+            planned.data = None
+        plan.append(planned)
+    return plan
+
+
+def _check_order_of_stages(folder: RunFolder, started: list[str], names: list[str]) -> None:
+    if started == names[: len(started)]:
+        return
+    first_other = next((new for old, new in zip(started, names, strict=False) if old != new), None)
+    if first_other is None:
+        remedy = "--until stops early"
+    else:
+        remedy = f"--redo {first_other} trains from there and moves the old results aside"
+        if started == ["main"]:
+            remedy += ". To keep what is trained, call the first stage `main`"
+    raise InputError(
+        f"{folder.path} has started {', '.join(started)}, but the config's stages are {', '.join(names)}. {remedy}"
+    )
+
+
+def _plan_stage(stage: Stage, earlier: list[Stage], record: Document, group: Group) -> PlannedStage:
+    parent = origins.find_parent(stage, earlier)
+    data = build_datasets(stage, group)
+    fingerprints = {"fingerprints": data.fingerprints()}
+
+    # The facts note which data they are of. If the record's are of the same, resuming need not load a first sample.
+    data.facts["of"] = identity.digest(identity.identity_settings(stage.settings)["data"], fingerprints)
+    if record.get("facts", {}).get("of") == data.facts["of"]:
+        data.facts = record["facts"]
+    infer_arguments(stage, data)
+
+    recorded_origins = record.get("settings", {}).get("weights", {})
+    weights = origins.describe_origins(stage, parent, earlier, recorded_origins)
+    settings = identity.identity_settings(stage.settings) | fingerprints
+    if weights:
+        settings["weights"] = weights
+    return PlannedStage(stage, len(earlier), parent, settings, data.facts, data, record)
+
+
+def _refusal(folder: RunFolder, planned: PlannedStage, is_latest: bool) -> str:
+    lines = [f"{folder.path}: the stage {planned.name} was started with other settings:"]
+    lines += [f"  {change}" for change in planned.changes]
+    if is_latest:
+        lines.append("Nothing was changed. Choose one:")
+        lines.append("  --accept-changes  go on from where it is, with these changes")
+    else:
+        lines.append("Nothing was changed. Later stages stand on it, so --accept-changes cannot apply. Choose one:")
+    lines.append(f"  --redo {planned.name}  train from this stage again, and move the old results aside")
+    lines.append("  --new or --out DIR  start another run")
+    return "\n".join(lines)
+
+
+def _warn_of_changed_source(planned: PlannedStage) -> None:
+    present = identity.source_digests(planned.stage.settings)
+    changed = [name for name, digest in planned.record["sources"].items() if present.get(name, digest) != digest]
+    if changed:
+        warn(
+            f"the source of {', '.join(changed)} has changed since {planned.name} ran; "
+            f"--redo {planned.name} trains it again"
+        )

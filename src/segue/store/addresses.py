@@ -1,0 +1,60 @@
+"""Addresses of runs, stages and checkpoints: `RUN`, `RUN:best`, `RUN:stage`, `RUN:stage:step`, `RUN:stage:best`."""
+
+from pathlib import Path
+
+from segue._utils.files import read_json
+from segue.errors import InputError, suggest
+from segue.store.checkpoints import STATE, Checkpoint, steps_in
+from segue.store.folder import RUN, RunFolder
+
+
+def split_address(address: str) -> tuple[RunFolder, list[str]]:
+    """The run, and the parts of the address that follow it. The run's path may itself have colons."""
+    for count in range(3):
+        path, *parts = address.rsplit(":", count)
+        folder = RunFolder(Path(path).expanduser())
+        if folder.info():
+            return folder, parts
+    raise InputError(f"{address} is not a Segue run: there is no {RUN} in it")
+
+
+def find_checkpoint(folder: RunFolder, parts: list[str]) -> Checkpoint:
+    """The stage defaults to the last started one, and the step, which may also be `best`, to its latest."""
+    started = folder.started()
+    if not started:
+        raise InputError(f"{folder.path} has no checkpoint yet")
+    if not _starts_with_stage(parts, started):
+        parts = [started[-1], *parts]
+    stage = parts[0]
+    wanted = parts[1] if len(parts) > 1 else "final"
+    if stage not in started:
+        raise InputError(f"{folder.path} has no started stage {stage!r}.{suggest(stage, started)}")
+
+    steps = steps_in(folder.stage(stage))
+    if wanted == "best":
+        step: int | None = _best_step(folder, stage)
+    elif wanted == "final":
+        step = max(steps, default=None)
+    else:
+        step = next((step for step in steps if str(step) == wanted), None)
+    if step is None or step not in steps:
+        available = ", ".join(map(str, steps)) or "none"
+        raise InputError(f"{stage} in {folder.path} has no checkpoint {wanted!r}; it has {available}")
+    return Checkpoint(folder.stage(stage), step)
+
+
+def _starts_with_stage(parts: list[str], started: list[str]) -> bool:
+    if not parts or parts[0] in ("best", "final"):
+        return False
+    is_lone_step = len(parts) == 1 and parts[0].isdecimal() and parts[0] not in started
+    return not is_lone_step
+
+
+def _best_step(folder: RunFolder, stage: str) -> int:
+    """From the stage's result or, while it has none, from its latest checkpoint."""
+    latest = Checkpoint(folder.stage(stage), max(steps_in(folder.stage(stage)), default=0))
+    saved = read_json(latest.path_of(STATE)).get("state", {})
+    best = folder.result(stage).get("best") or saved.get("best") or {}
+    if best.get("step") is None:
+        raise InputError(f"{stage} in {folder.path} has no best checkpoint; `evaluate.best` keeps one")
+    return best["step"]

@@ -1,0 +1,80 @@
+"""`segue check`: try every stage on one batch, and describe what each will do."""
+
+from dataclasses import dataclass
+
+from segue._utils.durations import Progress
+from segue.build.datasets import StageData
+from segue.build.training import Training
+from segue.config.loading import Config
+from segue.data.datasets import length_of
+from segue.engine.context import Context, engine_of
+from segue.plan.plan import PlannedStage, make_plan
+from segue.run.dry_run import dry_run_all
+from segue.runtime.topology import Topology
+
+_MOST_RATES = 24
+
+
+@dataclass
+class StageOutline:
+    name: str
+    samples: dict[str, int | None]
+    """By split. None where the length is unknown."""
+    batch_size: int
+    steps: int
+    steps_per_epoch: int | None
+    rates: list[float]
+    """The learning rate at evenly spread steps, from the first to the last."""
+    trainable: int
+    parameters: int
+    starts_from: str
+
+
+def check(config: Config) -> list[StageOutline]:
+    """Raises one error with the problems of all stages."""
+    outlines: list[StageOutline] = []
+    dry_run_all(make_plan(config), Topology(), lambda *built: outlines.append(_outline(*built)))
+    return outlines
+
+
+def _outline(planned: PlannedStage, training: Training) -> StageOutline:
+    ctx = training.ctx
+    settings = planned.stage.settings
+    parameters = list(ctx.task.parameters())
+    return StageOutline(
+        name=planned.name,
+        samples=_sample_counts(training.data),
+        batch_size=settings.data.train.batch_size,
+        steps=ctx.length,
+        steps_per_epoch=ctx.clock.steps_per_epoch,
+        rates=_rates(ctx),
+        trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        parameters=sum(parameter.numel() for parameter in parameters),
+        starts_from=":".join(planned.parent or [settings.start_from or "scratch"]),
+    )
+
+
+def _sample_counts(data: StageData) -> dict[str, int | None]:
+    """The splits of a federation's named clients are added up."""
+    counts: dict[str, int | None] = {}
+    for path, dataset in data.datasets.items():
+        size = length_of(dataset)
+        if path[0] != "federation":
+            counts[str(path[-1])] = size
+        elif size is not None:
+            name = f"clients' {path[-1]}"
+            counts[name] = (counts.get(name) or 0) + size
+    if "clients' train" in counts:
+        del counts["train"]  # It only stands in for the first client's.
+    return counts
+
+
+def _rates(ctx: Context) -> list[float]:
+    optimizers = engine_of(ctx).optimizers
+    count = min(ctx.length, _MOST_RATES)
+    rates = []
+    for point in range(count):
+        step = point * (ctx.length - 1) // max(count - 1, 1)
+        optimizers.apply_schedules(Progress(step, ctx.clock))
+        rates.append(optimizers.lr or 0.0)
+    return rates
