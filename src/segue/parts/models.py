@@ -12,7 +12,18 @@ Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 
 class MLP(nn.Module):
-    """A multilayer perceptron on the flattened input. For regression, `num_classes` is the number of outputs."""
+    """A multilayer perceptron on the flattened input.
+
+    Args:
+        input_shape: The shape of one sample's input. Segue infers it from the data.
+        num_classes: The number of outputs. Segue infers it from data that has classes; for regression, give it.
+        widths: The size of each hidden layer.
+        dropout: The probability of dropout after each hidden layer.
+
+    Example:
+        task:
+          model: {type: mlp, widths: [256, 128], dropout: 0.1}
+    """
 
     def __init__(
         self,
@@ -22,18 +33,36 @@ class MLP(nn.Module):
         dropout: Dropout = 0.0,
     ) -> None:
         super().__init__()
-        sizes = [math.prod(input_shape), *widths]
+        in_features = math.prod(input_shape)
         self.backbone = nn.Sequential()
-        for before, after in zip(sizes, widths, strict=False):
-            self.backbone.extend([nn.Linear(before, after), nn.ReLU(), *([nn.Dropout(dropout)] if dropout else [])])
-        self.head = nn.Linear(sizes[-1], num_classes)
+        for width in widths:
+            self.backbone.append(nn.Linear(in_features, width))
+            self.backbone.append(nn.ReLU())
+            if dropout:
+                self.backbone.append(nn.Dropout(dropout))
+            in_features = width
+        self.head = nn.Linear(in_features, num_classes)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self.head(self.backbone(inputs.reshape(len(inputs), -1)))
+        flattened = inputs.reshape(len(inputs), -1)
+        return self.head(self.backbone(flattened))
 
 
 class ConvNet(nn.Module):
-    """One block per width: `depths` convolutions with BatchNorm, then a halving of the image."""
+    """One block per width: `depths` convolutions with BatchNorm, then a halving of the image.
+
+    Args:
+        input_shape: An image's channels, height and width. Segue infers it from the data.
+        num_classes: The number of outputs. Segue infers it from the data.
+        widths: The channels of each block.
+        depths: The number of convolutions in a block: one number for all, or one for each.
+        pooling: The head gets all of the last block's output (`flatten`), or each channel's `mean`.
+        dropout: The probability of dropout before the head.
+
+    Example:
+        task:
+          model: {type: convnet, widths: [32, 64], depths: 2, pooling: mean}
+    """
 
     def __init__(
         self,
@@ -47,25 +76,34 @@ class ConvNet(nn.Module):
         super().__init__()
         if len(input_shape) != 3:
             raise ValueError(f"needs images of shape (channels, height, width), and the input is {tuple(input_shape)}")
-        depths = [depths] * len(widths) if isinstance(depths, int) else depths
+        if isinstance(depths, int):
+            depths = [depths] * len(widths)
         if len(depths) != len(widths):
             raise ValueError(f"has {len(widths)} widths but {len(depths)} depths")
+
         channels, height, width = input_shape
         self.backbone = nn.Sequential()
-        for wide, deep in zip(widths, depths, strict=True):
+        for out_channels, depth in zip(widths, depths, strict=True):
             block = nn.Sequential()
-            for layer in range(deep):
-                block.extend([nn.Conv2d(channels, wide, 3, padding=1, bias=False), nn.BatchNorm2d(wide)])
-                if layer == deep - 1 and min(height, width) > 1:
-                    block.append(nn.MaxPool2d(2))  # Before the ReLU: the same result from a quarter of the work.
-                    height, width = height // 2, width // 2
+            for layer in range(depth):
+                block.append(nn.Conv2d(channels, out_channels, 3, padding=1, bias=False))
+                block.append(nn.BatchNorm2d(out_channels))
+                if layer == depth - 1 and min(height, width) > 1:
+                    # Pooling before the ReLU gives the same result, and leaves the ReLU a quarter of the work.
+                    block.append(nn.MaxPool2d(2))
+                    height //= 2
+                    width //= 2
                 block.append(nn.ReLU(inplace=True))
-                channels = wide
+                channels = out_channels
             self.backbone.append(block)
-        self.pooling, self.dropout = pooling, nn.Dropout(dropout)
-        self.head = nn.Linear(channels * (height * width if pooling == "flatten" else 1), num_classes)
+
+        self.pooling = pooling
+        self.dropout = nn.Dropout(dropout)
+        in_features = channels * height * width if pooling == "flatten" else channels
+        self.head = nn.Linear(in_features, num_classes)
         self.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
-        features = self.backbone(images)
-        return self.head(self.dropout(features.flatten(1) if self.pooling == "flatten" else features.mean((2, 3))))
+        maps = self.backbone(images)
+        features = maps.flatten(1) if self.pooling == "flatten" else maps.mean((2, 3))
+        return self.head(self.dropout(features))

@@ -4,57 +4,81 @@ import math
 import re
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
 
-from segue._utils.extras import require
-from segue.engine.context import Context
+from segue import Context, toolkit
+
+Outcome = Literal["FINISHED", "KILLED", "FAILED"]
+"""How a stage ended, in the words that MLflow takes as a run's status."""
+
+_EXIT_CODES: dict[Outcome, int] = {"FINISHED": 0, "KILLED": 75, "FAILED": 1}
 
 
 class _Tracker:
-    def start(self, ctx: Context) -> None:
-        self.run, self._ctx = ctx.run, ctx
-        self.open(ctx.run.steps_before + ctx.step)
+    """What the trackers share. They plot against the global step, which counts through all stages."""
 
-    def open(self, step: int) -> None:
+    def start(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self.run = ctx.run
+        self.open(self.global_step(ctx.step))
+
+    def open(self, global_step: int) -> None:
+        """Create the tracker's run, or find it again."""
         raise NotImplementedError
 
-    def outcome(self) -> str:
-        return "FINISHED" if self._ctx.finished else "KILLED" if self._ctx.pausing else "FAILED"
+    def global_step(self, step: int) -> int:
+        return self.run.steps_before + step
 
-    def numbers(self, line: dict[str, Any]) -> tuple[dict[str, float], int]:
-        """What can be plotted, and the step counted through all stages."""
-        found = {key: value for key, value in line.items() if isinstance(value, int | float) and math.isfinite(value)}
-        return found, self.run.steps_before + int(found.pop("step"))
+    def outcome(self) -> Outcome:
+        if self._ctx.finished:
+            return "FINISHED"
+        if self._ctx.pausing:
+            return "KILLED"
+        return "FAILED"
+
+    def scalars_and_step(self, line: dict[str, Any]) -> tuple[dict[str, float], int]:
+        """The entries of a logged line that can be plotted, and the line's global step."""
+        scalars = {name: value for name, value in line.items() if _is_finite_number(value)}
+        step = int(scalars.pop("step"))
+        return scalars, self.global_step(step)
 
 
 class TensorBoard(_Tracker):
-    """Writes event files into the run's `tensorboard` folder, or into one of its own under `folder`."""
+    """Writes event files into the run's `tensorboard` folder, or into one of its own under `folder`.
+
+    Args:
+        folder: A folder that several runs share. Each run gets a subfolder there.
+
+    Example:
+        loggers:
+          tensorboard: {type: tensorboard, folder: boards}
+    """
 
     def __init__(self, folder: Path | None = None) -> None:
-        require("tensorboard")
+        toolkit.require("tensorboard")
         self.folder = folder
 
-    def open(self, step: int) -> None:
+    def open(self, global_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        folder = (
-            self.folder / f"{self.run.folder.name}-{self.run.id[:8]}"
-            if self.folder
-            else self.run.folder / "tensorboard"
-        )
-        # What a killed process wrote beyond its last checkpoint is written again.
-        self.writer = SummaryWriter(str(folder), purge_step=step + 1)
+        if self.folder:
+            folder = self.folder / f"{self.run.folder.name}-{self.run.id[:8]}"
+        else:
+            folder = self.run.folder / "tensorboard"
+        # What a killed process wrote beyond its last checkpoint is purged, since it will be written again.
+        self.writer = SummaryWriter(str(folder), purge_step=global_step + 1)
 
     def log(self, line: dict[str, Any]) -> None:
-        numbers, step = self.numbers(line)
-        for name, value in numbers.items():
-            self.writer.add_scalar(name, value, step)
+        scalars, global_step = self.scalars_and_step(line)
+        for name, value in scalars.items():
+            self.writer.add_scalar(name, value, global_step)
 
     def log_image(self, name: str, image: Image.Image, step: int) -> None:
-        self.writer.add_image(name, np.array(image.convert("RGB")), self.run.steps_before + step, dataformats="HWC")
+        pixels = np.array(image.convert("RGB"))
+        self.writer.add_image(name, pixels, self.global_step(step), dataformats="HWC")
 
     def flush(self) -> None:
         self.writer.flush()
@@ -64,62 +88,106 @@ class TensorBoard(_Tracker):
 
 
 class WandB(_Tracker):
-    """Weights & Biases. `options` go to `wandb.init`, such as `entity`, `tags` or `mode`."""
+    """Logs to Weights & Biases.
+
+    Args:
+        project: The project that the run belongs to.
+        options: Further arguments of `wandb.init`, such as `entity`, `tags` or `mode`.
+
+    Example:
+        loggers:
+          wandb: {type: wandb, project: digits, options: {mode: offline}}
+    """
 
     def __init__(self, project: str | None = None, options: dict[str, Any] | None = None) -> None:
-        self.wandb, self.options = require("wandb"), {"project": project, **(options or {})}
+        self.wandb = toolkit.require("wandb")
+        self.options = {"project": project, **(options or {})}
 
-    def open(self, step: int) -> None:
-        own = {"id": self.run.id, "name": self.run.folder.name, "dir": self.run.folder, "config": self.run.config}
-        self.tracked = self.wandb.init(**{"resume": "allow", "reinit": "create_new", **own, **self.options})
-        # Its own step cannot go back, and a resumed run does.
-        self.tracked.define_metric("*", step_metric="global_step")
+    def open(self, global_step: int) -> None:
+        defaults = {
+            "resume": "allow",
+            "reinit": "create_new",
+            "id": self.run.id,
+            "name": self.run.folder.name,
+            "dir": self.run.folder,
+            "config": self.run.config,
+        }
+        self.wandb_run = self.wandb.init(**(defaults | self.options))
+        # wandb's own step cannot go back, and that of a resumed run does.
+        self.wandb_run.define_metric("*", step_metric="global_step")
 
     def log(self, line: dict[str, Any]) -> None:
-        numbers, step = self.numbers(line)
-        self.tracked.log(numbers | {"global_step": step})
+        scalars, global_step = self.scalars_and_step(line)
+        self.wandb_run.log(scalars | {"global_step": global_step})
 
     def log_image(self, name: str, image: Image.Image, step: int) -> None:
-        self.tracked.log({name: self.wandb.Image(image), "global_step": self.run.steps_before + step})
+        self.wandb_run.log({name: self.wandb.Image(image), "global_step": self.global_step(step)})
 
     def close(self) -> None:
-        self.tracked.finish({"FINISHED": 0, "KILLED": 75, "FAILED": 1}[self.outcome()])
+        self.wandb_run.finish(_EXIT_CODES[self.outcome()])
 
 
 class MLflow(_Tracker):
-    """MLflow, at `tracking_uri` or wherever its environment variables say."""
+    """Logs to MLflow.
+
+    Args:
+        experiment: The experiment that the run belongs to. It is created if it does not exist.
+        tracking_uri: The server or database. By default, MLflow's environment variables say where that is.
+
+    Example:
+        loggers:
+          mlflow: {type: mlflow, experiment: digits, tracking_uri: "sqlite:///mlflow.db"}
+    """
 
     def __init__(self, experiment: str = "Default", tracking_uri: str | None = None) -> None:
-        self.mlflow, self.experiment, self.tracking_uri = require("mlflow"), experiment, tracking_uri
+        self.mlflow = toolkit.require("mlflow")
+        self.experiment = experiment
+        self.tracking_uri = tracking_uri
 
-    def open(self, step: int) -> None:
-        self.client = client = self.mlflow.MlflowClient(self.tracking_uri)
-        known = client.get_experiment_by_name(self.experiment)
-        experiment = known.experiment_id if known else client.create_experiment(self.experiment)
-        earlier = client.search_runs([experiment], f"tags.segue_id = '{self.run.id}'")
-        tags = {"segue_id": self.run.id}
-        tracked = earlier[0] if earlier else client.create_run(experiment, tags=tags, run_name=self.run.folder.name)
-        self.id = tracked.info.run_id
-        client.update_run(self.id, "RUNNING")
-        client.log_dict(self.id, self.run.config, "config.json")
-        # It keeps every value that it is sent, so those that a resume repeats are held back.
-        self.sent = {
-            name: max(each.step for each in client.get_metric_history(self.id, name)) for name in tracked.data.metrics
-        }
+    def open(self, global_step: int) -> None:
+        self.client = self.mlflow.MlflowClient(self.tracking_uri)
+        mlflow_run = self._find_or_create_run()
+        self.mlflow_run_id = mlflow_run.info.run_id
+        self.client.update_run(self.mlflow_run_id, "RUNNING")
+        self.client.log_dict(self.mlflow_run_id, self.run.config, "config.json")
+        # MLflow keeps every value that it is sent, so those that a resume repeats are held back.
+        self.last_sent_steps = {name: self._last_sent_step(name) for name in mlflow_run.data.metrics}
 
     def log(self, line: dict[str, Any]) -> None:
-        numbers, step = self.numbers(line)
-        now, named = int(1000 * time.time()), {_for_mlflow(name): value for name, value in numbers.items()}
-        fresh = [(name, value) for name, value in named.items() if step > self.sent.get(name, -1)]
-        self.client.log_batch(self.id, [self.mlflow.entities.Metric(*entry, now, step) for entry in fresh])
+        scalars, global_step = self.scalars_and_step(line)
+        milliseconds = int(1000 * time.time())
+        renamed = {_name_for_mlflow(name): value for name, value in scalars.items()}
+        metrics = []
+        for name, value in renamed.items():
+            if global_step > self.last_sent_steps.get(name, -1):
+                metrics.append(self.mlflow.entities.Metric(name, value, milliseconds, global_step))
+        self.client.log_batch(self.mlflow_run_id, metrics)
 
     def log_image(self, name: str, image: Image.Image, step: int) -> None:
-        self.client.log_image(self.id, image, f"{_for_mlflow(name)}/step-{self.run.steps_before + step}.png")
+        path = f"{_name_for_mlflow(name)}/step-{self.global_step(step)}.png"
+        self.client.log_image(self.mlflow_run_id, image, path)
 
     def close(self) -> None:
-        self.client.set_terminated(self.id, self.outcome())
+        self.client.set_terminated(self.mlflow_run_id, self.outcome())
+
+    def _find_or_create_run(self) -> Any:
+        experiment = self.client.get_experiment_by_name(self.experiment)
+        experiment_id = experiment.experiment_id if experiment else self.client.create_experiment(self.experiment)
+        earlier_runs = self.client.search_runs([experiment_id], f"tags.segue_id = '{self.run.id}'")
+        if earlier_runs:
+            return earlier_runs[0]
+        return self.client.create_run(experiment_id, tags={"segue_id": self.run.id}, run_name=self.run.folder.name)
+
+    def _last_sent_step(self, name: str) -> int:
+        history = self.client.get_metric_history(self.mlflow_run_id, name)
+        return max(metric.step for metric in history)
 
 
-def _for_mlflow(name: str) -> str:
-    """It refuses other characters, and names that would be another path."""
-    return "/".join(re.sub(r"[^\w. -]|^\.+|^$", "_", part) for part in name.split("/"))
+def _is_finite_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _name_for_mlflow(name: str) -> str:
+    """MLflow refuses unusual characters, and parts of a path that are empty or start with dots. Each becomes `_`."""
+    parts = [re.sub(r"[^\w. -]|^\.+|^$", "_", part) for part in name.split("/")]
+    return "/".join(parts)

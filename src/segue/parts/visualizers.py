@@ -1,32 +1,47 @@
-"""Predictions beside the truth. A batch that does not hold pictures is not drawn."""
+"""Drawing predictions beside the truth."""
 
 from typing import Any
 
 from PIL import Image
 from pydantic import PositiveInt
-from torch import Tensor
 
-from segue._utils import pictures, trees
-from segue.engine.context import Context
+from segue import Context, toolkit
+
+_MOST_COLUMNS = 8
 
 
 def labels(batch: Any, outputs: Any, ctx: Context, count: PositiveInt = 16) -> Image.Image | None:
-    """Images, or the middle frames of clips, each with its predicted class and, where that is wrong, the true one."""
-    images, (scores, targets) = _images(batch, count), outputs
+    """Images, or the middle frames of clips, each with its predicted class and, where that is wrong, the true one.
+
+    Nothing is drawn unless the batch holds pictures, and the outputs are class scores and class numbers.
+
+    Args:
+        batch: An evaluation's first batch. Segue passes it.
+        outputs: The task's scores and targets for that batch. Segue passes them.
+        ctx: The context, for its class names. Segue passes it.
+        count: At most this many images are drawn.
+
+    Example:
+        data:
+          val:
+            visualizers:
+              predictions: {type: labels, count: 32}
+    """
+    images = toolkit.batch_to_images(batch, count)
+    scores, targets = outputs
     if not images or scores.ndim != 2 or scores.shape[1] < 2 or targets.ndim != 1:
         return None
-    names = dict(enumerate(ctx.classes or ()))
-    captions = [
-        (f"{names.get(guess, guess)}", "darkgreen")
-        if guess == truth
-        else (f"{names.get(guess, guess)}\ntrue: {names.get(truth, truth)}", "firebrick")
-        for guess, truth in zip(scores.argmax(1).tolist(), targets.tolist(), strict=True)
-    ]
-    return pictures.grid(images, min(len(images), 8), captions[:count])
+    class_names = dict(enumerate(ctx.classes or ()))
+    pairs = zip(scores.argmax(1).tolist(), targets.tolist(), strict=True)
+    captions = [_caption(predicted, target, class_names) for predicted, target in pairs]
+    columns = min(len(images), _MOST_COLUMNS)
+    return toolkit.grid(images, columns, captions[:count])
 
 
-def _images(batch: Any, count: int) -> list[Image.Image]:
-    inputs: Tensor | None = next((each for each in trees.tensors(batch) if each.ndim in (4, 5)), None)
-    if inputs is None or inputs.shape[1] not in (1, 3):
-        return []
-    return pictures.to_images(list(inputs[:count] if inputs.ndim == 4 else inputs[:count, :, inputs.shape[2] // 2]))
+def _caption(predicted: int, target: int, class_names: dict[int, str]) -> tuple[str, str]:
+    """The text under an image, and its colour."""
+    predicted_name = class_names.get(predicted, predicted)
+    if predicted == target:
+        return f"{predicted_name}", "darkgreen"
+    target_name = class_names.get(target, target)
+    return f"{predicted_name}\ntrue: {target_name}", "firebrick"

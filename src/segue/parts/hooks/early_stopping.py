@@ -1,16 +1,25 @@
-"""Acting when a metric has stopped improving."""
+"""Ending a stage when a metric has stopped improving."""
 
 from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveInt
 
-from segue._utils.notices import say
-from segue.engine.best import BestScore
-from segue.engine.context import Context
+from segue import BestScore, Context, toolkit
 
 
 class EarlyStopping:
-    """Ends the stage after `patience` evaluations in a row without an improvement of more than `min_delta`."""
+    """Ends the stage after `patience` evaluations in a row without an improvement of more than `min_delta`.
+
+    Args:
+        metric: The metric to follow, such as `val/loss`.
+        patience: How many evaluations without an improvement end the stage.
+        min_delta: An improvement counts only if it is larger than this.
+        mode: Whether the metric is best at its `min` or its `max`. Needed if it has no direction of its own.
+
+    Example:
+        hooks:
+          stop: {type: early_stopping, metric: val/accuracy, patience: 2}
+    """
 
     def __init__(
         self,
@@ -19,7 +28,9 @@ class EarlyStopping:
         min_delta: NonNegativeFloat = 0.0,
         mode: Literal["min", "max"] | None = None,
     ) -> None:
-        self.metric, self.patience, self.best = metric, patience, BestScore(metric, mode, min_delta)
+        self.metric = metric
+        self.patience = patience
+        self.best = BestScore(metric, mode, min_delta)
 
     def check(self, ctx: Context) -> None:
         self.best.check(ctx)
@@ -27,7 +38,7 @@ class EarlyStopping:
     def on_evaluation(self, ctx: Context, metrics: dict[str, Any]) -> None:
         self.best.update(ctx.step, metrics)
         if self.best.since >= self.patience and not ctx.finished:
-            say(f"Stopping early: {self.metric} has not improved since step {self.best.step}.")
+            toolkit.say(f"Stopping early: {self.metric} has not improved since step {self.best.step}.")
             ctx.stop()
 
     def state_dict(self) -> dict[str, Any]:
