@@ -1,28 +1,57 @@
 """The predictor of language models."""
 
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 from pydantic import PositiveInt
 
-from segue._utils import trees
-from segue.errors import InputError
-from segue.parts.predictors import Results, _named
+from segue import InputError, toolkit
+
+if TYPE_CHECKING:
+    from segue import Predictor
+
+_UNLIMITED_POSITIONS = 2**20
+"""Stands in for the context length of a model that states none."""
 
 
-def continuation(run: Any, sources: list[Any], tokens: PositiveInt = 50) -> Results:
-    """The likeliest next `tokens` after each text."""
-    if not hasattr(run.model, "generate") or not hasattr(run.preprocessing.reader, "decode"):
+def continuation(run: "Predictor", sources: list[Any], tokens: PositiveInt = 50) -> Iterator[dict[str, Any]]:
+    """The likeliest next `tokens` after each text.
+
+    A text that is too long for the model loses its beginning.
+
+    Args:
+        run: The loaded run. Segue passes it.
+        sources: The text files, or tensors of token ids, to continue. Segue passes them.
+        tokens: At most this many tokens are generated.
+
+    Example:
+        predictor: {type: continuation, tokens: 100}
+    """
+    model: Any = run.model
+    if not hasattr(model, "generate") or not hasattr(run.preprocessing.reader, "decode"):
         raise InputError("continuing a text needs a Hugging Face model, and a dataset whose `reader` has `decode`")
-    room = getattr(run.model.config, "max_position_embeddings", 2**20) - tokens
+    positions = getattr(model.config, "max_position_embeddings", _UNLIMITED_POSITIONS)
+    longest_prompt = max(positions - tokens, 1)
+
     for source, ids in run.samples(sources):
-        prompt = ids[None, -max(room, 1) :].to(run.device)
+        prompt = ids[None, -longest_prompt:].to(run.device)
         if not prompt.numel():
             raise InputError(f"{source} is empty, so there is nothing to continue")
-        options = {
-            "max_new_tokens": tokens,
-            "do_sample": False,
-            "pad_token_id": (trees.leaves(run.model.config.eos_token_id) or [0])[0],
-        }
-        generated = run.model.generate(prompt, attention_mask=torch.ones_like(prompt), **options)
-        yield _named(source) | {"text": run.preprocessing.reader.decode(generated[0, prompt.shape[1] :])}
+        # A model may have one end token, or a list of them.
+        end_tokens = toolkit.leaves(model.config.eos_token_id)
+        generated = model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=tokens,
+            do_sample=False,
+            pad_token_id=end_tokens[0] if end_tokens else 0,
+        )
+        new_ids = generated[0, prompt.shape[1] :]
+
+        result = {}
+        if isinstance(source, Path):
+            result["file"] = str(source)
+        result["text"] = run.preprocessing.reader.decode(new_ids)
+        yield result

@@ -2,22 +2,40 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from segue.errors import InputError, suggest
-from segue.jobs.vision.images import CLUTTER, Size, as_pair, images_in, normal, read_bytes
+from segue import InputError, toolkit
+from segue.jobs.vision.images import (
+    IGNORED_FOLDER_PREFIXES,
+    ImageSource,
+    Size,
+    as_pair,
+    images_in,
+    normalize_name,
+    read_pixels,
+)
 
 
 class ImageFolder(Dataset[tuple[Tensor, int]]):
     """`root/<class>/**/<image>`, as (image from 0 to 1, class number).
 
-    `size` scales each image to cover that size, and crops the middle. `cache` keeps the decoded images, which must
-    then be of one size, in memory that the workers share.
+    Args:
+        root: The folder that holds a folder for each class.
+        size: A height and a width, or one number for both. Images are scaled to cover it, and cropped to the middle.
+        mode: `RGB` for colour, or `L` for grey.
+        cache: Keep the decoded images in memory that the workers share. They must then all be of one size.
+
+    Example:
+        data:
+          train:
+            dataset: {_delete_: true, type: image_folder, root: photos/train, size: 64, cache: true}
+          val:
+            dataset: {_delete_: true, type: image_folder, root: photos/val, size: 64}
     """
 
     incidental = ("cache",)
@@ -31,29 +49,38 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
     ) -> None:
         root = Path(root)
         if not root.is_dir():
-            beside = [each.name for each in root.parent.glob("*") if each.is_dir()]
-            raise InputError(f"{root} is not a folder.{suggest(root.name, beside)}")
-        self.size, self.mode = as_pair(size), mode
-        folders = sorted((normal(each.name), each) for each in root.iterdir() if each.is_dir())
-        found = [(name, images_in(folder)) for name, folder in folders if not name.startswith(CLUTTER)]
-        self.files = [file for _, files in found for file in files]
+            siblings = [path.name for path in root.parent.glob("*") if path.is_dir()]
+            raise InputError(f"{root} is not a folder.{toolkit.suggest(root.name, siblings)}")
+        self.size = as_pair(size)
+        self.mode = mode
+
+        self.files: list[str] = []
+        self._sample_classes: list[str] = []
+        """The name of each sample's class."""
+        for class_name, folder in _class_folders(root):
+            files = images_in(folder)
+            self.files += files
+            self._sample_classes += [class_name] * len(files)
         if not self.files:
             raise InputError(f"{root} has no images in class folders, as in {root / 'cat' / '1.jpg'}")
-        self._names = [name for name, files in found for _ in files]
-        self.use_classes(sorted(set(self._names)))
+        self.use_classes(sorted(set(self._sample_classes)))
+
         self._cache: Tensor | None = None
         if cache:
-            shape = (len(mode), *self.size) if self.size else self._decode(0).shape
+            channels = len(mode)  # A mode has a letter for each channel.
+            shape = (channels, *self.size) if self.size else self._decode(0).shape
             self._cache = torch.empty((len(self.files), *shape), dtype=torch.uint8).share_memory_()
-            self._cached = torch.zeros(len(self.files), dtype=torch.bool).share_memory_()
+            self._is_cached = torch.zeros(len(self.files), dtype=torch.bool).share_memory_()
 
     @staticmethod
-    def reader(size: Size | None = None, mode: str = "RGB") -> Callable[[Any], Tensor]:
-        return lambda source: read_bytes(source, as_pair(size), mode) / 255
+    def reader(size: Size | None = None, mode: str = "RGB") -> Callable[[ImageSource], Tensor]:
+        return lambda source: read_pixels(source, as_pair(size), mode) / 255
 
     def use_classes(self, classes: list[str]) -> None:
+        """Number the classes by their place in this list."""
         numbers = {name: number for number, name in enumerate(classes)}
-        self.classes, self.targets = classes, np.array([numbers[name] for name in self._names])
+        self.targets = np.array([numbers[name] for name in self._sample_classes])
+        self.classes = classes
 
     def __len__(self) -> int:
         return len(self.files)
@@ -71,12 +98,25 @@ class ImageFolder(Dataset[tuple[Tensor, int]]):
 
     def _from_cache(self, indices: np.ndarray) -> Tensor:
         assert self._cache is not None
-        for index in indices[~self._cached.numpy()[indices]]:
+        is_cached = self._is_cached.numpy()[indices]
+        for index in indices[~is_cached]:
             pixels = self._decode(index)
             if pixels.shape != self._cache.shape[1:]:
                 raise InputError("the images differ in size, so `cache` needs a `size`")
-            self._cache[index], self._cached[index] = pixels, True
+            # The flag is set last, since another worker may read the pixels as soon as it is.
+            self._cache[index] = pixels
+            self._is_cached[index] = True
         return self._cache.index_select(0, torch.from_numpy(indices))
 
     def _decode(self, index: int) -> Tensor:
-        return read_bytes(self.files[index], self.size, self.mode)
+        return read_pixels(self.files[index], self.size, self.mode)
+
+
+def _class_folders(root: Path) -> list[tuple[str, Path]]:
+    """Each class's name and folder, sorted by name."""
+    folders = []
+    for path in root.iterdir():
+        name = normalize_name(path.name)
+        if path.is_dir() and not name.startswith(IGNORED_FOLDER_PREFIXES):
+            folders.append((name, path))
+    return sorted(folders)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
@@ -12,15 +12,35 @@ from pydantic import PositiveInt
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from segue.errors import InputError
-from segue.jobs.vision.images import Size, as_pair, images_in, read_image, to_bytes
+from segue import InputError
+from segue.jobs.vision.images import ImageSource, Size, as_pair, images_in, read_image, read_stretched
+
+_MASKS_TO_PROBE = 32
+"""About this many masks are read to tell whether a dataset's masks are black and white."""
 
 
 class ImageMasks(Dataset[tuple[Tensor, Tensor]]):
     """Each image in `images`, with the file of the same name but for its extension in `masks`.
 
-    A mask's pixels, or its palette's indices, are class numbers. With two classes, black and white will do. `size`
-    stretches both. torchvision's transforms and the built-in batch transforms move the two together.
+    A mask's pixels, or its palette's indices, are class numbers. With two classes, black and white will do.
+    torchvision's transforms and the built-in batch transforms move an image and its mask together.
+
+    Args:
+        images: The folder of images.
+        masks: The folder of masks, with the same subfolders.
+        classes: The name of each class, or the number of classes.
+        size: A height and a width, or one number for both. Images and masks are stretched to it.
+        mode: `RGB` for colour images, or `L` for grey.
+
+    Example:
+        task:
+          type: segmentation
+          model: {_delete_: true, type: composed, backbone: convnet, decoder: unet, head: segmentation}
+        data:
+          train:
+            dataset: {_delete_: true, type: image_masks, images: train/images, masks: train/masks, classes: 2}
+          val:
+            dataset: {_delete_: true, type: image_masks, images: val/images, masks: val/masks, classes: 2}
     """
 
     def __init__(
@@ -32,20 +52,17 @@ class ImageMasks(Dataset[tuple[Tensor, Tensor]]):
         mode: Literal["RGB", "L"] = "RGB",
     ) -> None:
         self.classes = [str(number) for number in range(classes)] if isinstance(classes, int) else classes
-        self.files, self.size, self.mode = images_in(Path(images)), as_pair(size), mode
+        self.size = as_pair(size)
+        self.mode = mode
+        self.files = images_in(Path(images))
         if not self.files:
             raise InputError(f"there are no images in {images}")
-        by_name = {Path(file).relative_to(masks).with_suffix(""): file for file in images_in(Path(masks))}
-        self.masks = [by_name.get(Path(file).relative_to(images).with_suffix(""), "") for file in self.files]
-        if lacking := [file for file, mask in zip(self.files, self.masks, strict=True) if not mask]:
-            raise InputError(f"{masks} has no mask for {len(lacking)} of the images, such as {lacking[0]}")
-
-        probed = self.masks[:: max(len(self.masks) // 32, 1)] if len(self.classes) == 2 else []
-        self._black_and_white = bool(probed) and not any(_has_class_one(_mask_values(file)) for file in probed)
+        self.masks = _find_masks(self.files, images, masks)
+        self._black_and_white = len(self.classes) == 2 and _are_black_and_white(self.masks)
 
     @staticmethod
-    def reader(size: Size | None = None, mode: str = "RGB") -> Callable[[Any], Tensor]:
-        return partial(_read, size=as_pair(size), mode=mode)
+    def reader(size: Size | None = None, mode: str = "RGB") -> Callable[[ImageSource], Tensor]:
+        return partial(read_stretched, size=as_pair(size), mode=mode)
 
     def __len__(self) -> int:
         return len(self.files)
@@ -53,34 +70,64 @@ class ImageMasks(Dataset[tuple[Tensor, Tensor]]):
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         from torchvision.tv_tensors import Mask
 
-        image, values = read_image(self.files[index], self.mode), _mask_values(self.masks[index])
-        if values.shape[::-1] != image.size:
-            raise InputError(f"its mask {self.masks[index]} is {values.shape[::-1]}, and the image is {image.size}")
+        image = read_image(self.files[index], self.mode)
+        mask_file = self.masks[index]
+        mask = _read_mask(mask_file)
+        height, width = mask.shape
+        if (width, height) != image.size:
+            raise InputError(f"its mask {mask_file} is {(width, height)}, and the image is {image.size}")
         if self._black_and_white:
-            if _has_class_one(values):
-                raise InputError(f"the mask {self.masks[index]} has class numbers, and others are black and white")
-            values = values > 127
+            if _has_class_one(mask):
+                raise InputError(f"the mask {mask_file} has class numbers, and others are black and white")
+            mask = mask > 127
         if self.size:
-            rows, columns = (
-                (2 * np.arange(new) + 1) * old // (2 * new) for new, old in zip(self.size, values.shape, strict=True)
-            )
-            values = values[rows[:, None], columns]
-        return _read(image, self.size, self.mode), Mask(torch.from_numpy(values.astype(np.int64)))
+            rows = _nearest_indices(height, self.size[0])
+            columns = _nearest_indices(width, self.size[1])
+            mask = mask[rows[:, None], columns]
+        return read_stretched(image, self.size, self.mode), Mask(torch.from_numpy(mask.astype(np.int64)))
 
 
-def _mask_values(file: str) -> np.ndarray:
+def _find_masks(image_files: list[str], image_folder: Path, mask_folder: Path) -> list[str]:
+    """The mask file of each image."""
+    mask_by_name = {_name_within(mask_folder, file): file for file in images_in(Path(mask_folder))}
+    mask_files = []
+    unmatched = []
+    for file in image_files:
+        name = _name_within(image_folder, file)
+        if name in mask_by_name:
+            mask_files.append(mask_by_name[name])
+        else:
+            unmatched.append(file)
+    if unmatched:
+        raise InputError(f"{mask_folder} has no mask for {len(unmatched)} of the images, such as {unmatched[0]}")
+    return mask_files
+
+
+def _name_within(folder: Path, file: str) -> Path:
+    """The file's path from the folder, without its extension."""
+    return Path(file).relative_to(folder).with_suffix("")
+
+
+def _read_mask(file: str) -> np.ndarray:
     with Image.open(file) as mask:
         values = np.atleast_3d(np.asarray(ImageOps.exif_transpose(mask)))
-    if values.shape[2] > 2 and (values[..., :3] != values[..., :1]).any():
+    has_colour_channels = values.shape[2] > 2
+    if has_colour_channels and (values[..., :3] != values[..., :1]).any():
         raise InputError(f"the mask {file} holds colours, and not class numbers")
     return values[..., 0]
 
 
-def _has_class_one(values: np.ndarray) -> bool:
-    """As opposed to the greys at the edges of a white shape."""
-    return bool((values == 1).any() and np.isin(values, (0, 1, 255)).all())
+def _are_black_and_white(mask_files: list[str]) -> bool:
+    """Whether these masks of two classes mark the second with white, and not with the number 1."""
+    stride = max(len(mask_files) // _MASKS_TO_PROBE, 1)
+    return not any(_has_class_one(_read_mask(file)) for file in mask_files[::stride])
 
 
-def _read(source: Any, size: tuple[int, int] | None, mode: str) -> Tensor:
-    image = read_image(source, mode)
-    return to_bytes(image.resize(size[::-1], Image.Resampling.BILINEAR) if size else image) / 255
+def _has_class_one(mask: np.ndarray) -> bool:
+    """Whether the mask has pixels of 1 that are a class number, and not just a grey at the edge of a white shape."""
+    return bool((mask == 1).any() and np.isin(mask, (0, 1, 255)).all())
+
+
+def _nearest_indices(old_length: int, new_length: int) -> np.ndarray:
+    """For each pixel of a resized axis, the old pixel that its centre falls on."""
+    return (2 * np.arange(new_length) + 1) * old_length // (2 * new_length)

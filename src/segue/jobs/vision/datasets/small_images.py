@@ -6,98 +6,146 @@ import struct
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
-from segue.errors import InputError
-from segue.jobs.vision.images import read_bytes
+from segue import InputError
+from segue.jobs.vision.images import ImageSource, read_pixels
 
 Split = Literal["train", "test"]
 
+_IDX_OF_BYTES = b"\0\0\x08"
+"""How an IDX file of unsigned bytes begins."""
 
-class _Images(TensorDataset):
-    """Samples are (image from 0 to 1 with one channel, class number)."""
+
+class _GreyImages(TensorDataset):
+    """Samples are (image from 0 to 1 with one channel, class number). The images are stored as bytes."""
 
     classes = [str(digit) for digit in range(10)]
-    white, side = 255, 28
+    white = 255
+    """The stored value that becomes 1."""
+    side = 28
 
     @classmethod
-    def reader(cls) -> Callable[[Any], Tensor]:
-        return lambda source: read_bytes(source, (cls.side, cls.side), "L") / 255
+    def reader(cls) -> Callable[[ImageSource], Tensor]:
+        return lambda source: read_pixels(source, (cls.side, cls.side), "L") / 255
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
-        return self.tensors[0][index] / self.white, self.tensors[1][index]
+        images, labels = self.tensors
+        return images[index] / self.white, labels[index]
 
     def get_batch(self, indices: np.ndarray) -> tuple[Tensor, Tensor]:
         images, labels = self.tensors
-        if images.is_cpu:  # On so few numbers, NumPy is quicker than waking torch's threads.
+        if images.is_cpu:
+            # On so few numbers, NumPy is quicker than waking torch's threads.
             pixels = np.divide(images.numpy()[indices], self.white, dtype=np.float32)
             return torch.from_numpy(pixels), torch.from_numpy(labels.numpy()[indices])
         rows = torch.from_numpy(indices).to(images.device)
         return images.index_select(0, rows) / self.white, labels.index_select(0, rows)
 
 
-class Digits(_Images):
-    """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels. Every fifth is a test sample."""
+class Digits(_GreyImages):
+    """scikit-learn's 1,797 handwritten digits of 8 x 8 pixels. They need no download.
 
-    white, side = 16, 8
+    Args:
+        split: `test` is every fifth sample, and `train` is the rest.
+
+    Example:
+        data:
+          val:
+            dataset: {type: digits, split: test}
+    """
+
+    white = 16
+    side = 8
 
     def __init__(self, split: Split = "train") -> None:
         from sklearn.datasets import load_digits
 
-        images, labels = load_digits(return_X_y=True)
-        chosen = (np.arange(len(labels)) % 5 == 0) == (split == "test")
-        super().__init__(
-            torch.tensor(images[chosen], dtype=torch.uint8).view(-1, 1, 8, 8), torch.tensor(labels[chosen])
-        )
+        all_images, all_labels = load_digits(return_X_y=True)
+        is_test = np.arange(len(all_labels)) % 5 == 0
+        in_split = is_test if split == "test" else ~is_test
+        images = torch.tensor(all_images[in_split], dtype=torch.uint8).view(-1, 1, 8, 8)
+        labels = torch.tensor(all_labels[in_split])
+        super().__init__(images, labels)
 
 
-class MNIST(_Images):
-    """MNIST, from the IDX files in `root` or in torchvision's folder beneath it. Downloaded there if absent."""
+class MNIST(_GreyImages):
+    """MNIST's handwritten digits of 28 x 28 pixels.
+
+    Args:
+        root: The IDX files are in this folder, or in torchvision's folder beneath it. If not, they are downloaded.
+        split: `train` has 60,000 samples, and `test` has 10,000.
+
+    Example:
+        data:
+          train:
+            dataset: {type: mnist, root: data, split: train}
+          val:
+            dataset: {type: mnist, root: data, split: test}
+    """
 
     name = "MNIST"
+    """torchvision's name for the dataset, and for its folder."""
 
     def __init__(self, root: Path = Path("data"), split: Split = "train") -> None:
         prefix = "train" if split == "train" else "t10k"
-        images, labels = (
-            read_idx(self._find(Path(root), f"{prefix}-{part}")) for part in ("images-idx3", "labels-idx1")
-        )
+        images = read_idx(self._find_or_download(Path(root), f"{prefix}-images-idx3"))
+        labels = read_idx(self._find_or_download(Path(root), f"{prefix}-labels-idx1"))
         if images.ndim != 3 or labels.shape != images.shape[:1]:
             raise InputError(f"{root} has images of shape {images.shape}, but labels of shape {labels.shape}")
         super().__init__(torch.from_numpy(images)[:, None], torch.from_numpy(labels).long())
 
-    def _find(self, root: Path, stem: str) -> Path:
-        own = root / self.name / "raw"
-        names = [f"{stem}-ubyte", f"{stem}-ubyte.gz", f"{stem.replace('-idx', '.idx')}-ubyte"]
-        for path in (folder / name for folder in (own, root) for name in names):
-            if path.is_file():
-                return path
+    def _find_or_download(self, root: Path, stem: str) -> Path:
+        torchvision_folder = root / self.name / "raw"
+        plain_name = f"{stem}-ubyte"
+        gzip_name = f"{plain_name}.gz"
+        dotted_name = plain_name.replace("-idx", ".idx")
+        for folder in (torchvision_folder, root):
+            for name in (plain_name, gzip_name, dotted_name):
+                if (folder / name).is_file():
+                    return folder / name
+
         import torchvision
 
         try:
-            getattr(torchvision.datasets, self.name)(root, download=True)
+            torchvision_class = getattr(torchvision.datasets, self.name)
+            torchvision_class(root, download=True)
         except (OSError, RuntimeError) as error:
             cause = str(error).strip().splitlines()[-1]
-            raise InputError(f"{root} has no {names[1]}, and downloading it failed: {cause}") from error
-        return own / names[0]
+            raise InputError(f"{root} has no {gzip_name}, and downloading it failed: {cause}") from error
+        return torchvision_folder / plain_name
 
 
 class FashionMNIST(MNIST):
-    """Zalando's Fashion-MNIST, found or downloaded as `mnist` is."""
+    """Zalando's Fashion-MNIST: ten kinds of clothing, in 28 x 28 pixels.
+
+    Args:
+        root: The IDX files are in this folder, or in torchvision's folder beneath it. If not, they are downloaded.
+        split: `train` has 60,000 samples, and `test` has 10,000.
+
+    Example:
+        data:
+          train:
+            dataset: {type: fashion_mnist, root: data, split: train}
+          val:
+            dataset: {type: fashion_mnist, root: data, split: test}
+    """
 
     name = "FashionMNIST"
     classes = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 
 
 def read_idx(path: Path) -> np.ndarray:
+    """The array of bytes in an IDX file, which may be gzipped."""
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
             magic, dimensions = struct.unpack("3sB", file.read(4))
-            if magic != b"\0\0\x08":
+            if magic != _IDX_OF_BYTES:
                 raise InputError(f"{path} is not an IDX file of bytes")
             shape = struct.unpack(f">{dimensions}I", file.read(4 * dimensions))
             content = np.frombuffer(file.read(), np.uint8)

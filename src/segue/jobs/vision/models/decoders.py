@@ -1,6 +1,7 @@
-"""Decoders: maps by level in, maps by level out."""
+"""Decoders. Each takes feature maps by level, and returns other maps by level."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 from pydantic import PositiveInt
@@ -10,27 +11,61 @@ from segue.jobs.vision.models.composed import Feature, Layers, Maps, Specs, pool
 
 
 class FPN(nn.Module):
-    """A feature pyramid: every level gets `channels` channels, and what the coarser ones know."""
+    """A feature pyramid: every level gets `channels` channels, and the coarser levels are added to it.
+
+    Args:
+        input_specs: The backbone's levels. The model passes them.
+        layers: The model's kinds of norm and activation. The model passes them.
+        channels: The channels of every level of the output.
+
+    Example:
+        task:
+          model:
+            _delete_: true
+            type: composed
+            backbone: convnet
+            decoder: {type: fpn, channels: 64}
+            head: classification
+    """
 
     def __init__(self, input_specs: Specs, layers: Layers, channels: PositiveInt = 128) -> None:
         super().__init__()
         self.lateral = nn.ModuleDict(
-            {str(key): layers.conv(spec.channels, channels) for key, spec in input_specs.items()}
+            {str(level): layers.conv(spec.channels, channels) for level, spec in input_specs.items()}
         )
         self.output = nn.ModuleDict({str(level): layers.block(channels, channels) for level in input_specs})
         self.output_specs = {level: Feature(channels, spec.stride) for level, spec in input_specs.items()}
 
     def forward(self, maps: Maps) -> Maps:
-        found, above = {}, None
+        outputs = {}
+        coarser = None
         for level in reversed(self.output_specs):
-            own = self.lateral[str(level)](maps[level])
-            above = own if above is None else own + resized(above, own)
-            found[level] = self.output[str(level)](above)
-        return found
+            merged = self.lateral[str(level)](maps[level])
+            if coarser is not None:
+                merged = merged + resized(coarser, merged)
+            outputs[level] = self.output[str(level)](merged)
+            coarser = merged
+        return outputs
 
 
 class ASPP(nn.Module):
-    """Atrous spatial pyramid pooling on the coarsest level."""
+    """Atrous spatial pyramid pooling on the coarsest level.
+
+    Args:
+        input_specs: The backbone's levels. The model passes them.
+        layers: The model's kinds of norm and activation. The model passes them.
+        channels: The channels of each branch, and of the output.
+        rates: The dilation of each 3 x 3 branch.
+
+    Example:
+        task:
+          model:
+            _delete_: true
+            type: composed
+            backbone: convnet
+            decoder: {type: aspp, channels: 64, rates: [2, 4]}
+            head: classification
+    """
 
     def __init__(
         self,
@@ -40,36 +75,52 @@ class ASPP(nn.Module):
         rates: Sequence[PositiveInt] = (6, 12, 18),
     ) -> None:
         super().__init__()
-        self.level, top = max(input_specs.items())
-        atrous = [layers.block(top.channels, channels, 3, rate) for rate in rates]
-        self.branches = nn.ModuleList([layers.block(top.channels, channels, 1), *atrous])
-        # No norm here: a batch of one would give it a single value.
-        self.whole = nn.Sequential(nn.Linear(top.channels, channels), layers.activation())
-        self.merge = layers.block((len(rates) + 2) * channels, channels, 1)
-        self.output_specs = {self.level: Feature(channels, top.stride)}
+        self.level = max(input_specs)
+        coarsest = input_specs[self.level]
+        atrous = [layers.block(coarsest.channels, channels, size=3, dilation=rate) for rate in rates]
+        pointwise = layers.block(coarsest.channels, channels, size=1)
+        self.branches = nn.ModuleList([pointwise, *atrous])
+        # The branch for the whole image has no norm, since a batch of one would give it a single value.
+        self.whole = nn.Sequential(nn.Linear(coarsest.channels, channels), layers.activation())
+        self.merge = layers.block((len(self.branches) + 1) * channels, channels, size=1)
+        self.output_specs = {self.level: Feature(channels, coarsest.stride)}
 
     def forward(self, maps: Maps) -> Maps:
-        top = maps[self.level]
-        found = [branch(top) for branch in self.branches]
-        whole = self.whole(pooled(top))[(..., *[None] * (top.ndim - 2))].expand_as(found[0])
-        return {self.level: self.merge(torch.cat([*found, whole], 1))}
+        coarsest = maps[self.level]
+        branch_outputs = [branch(coarsest) for branch in self.branches]
+        whole_image = self.whole(pooled(coarsest))
+        spatial_axes = [None] * (coarsest.ndim - 2)
+        at_every_pixel = whole_image[(..., *spatial_axes)].expand_as(branch_outputs[0])
+        joined = torch.cat([*branch_outputs, at_every_pixel], 1)
+        return {self.level: self.merge(joined)}
 
 
 class UNet(nn.Module):
-    """Climbs from the coarsest level to the finest, joining each on the way and taking on its channel count."""
+    """Climbs from the coarsest level to the finest, joining each on the way and taking on its channel count.
+
+    Args:
+        input_specs: The backbone's levels. The model passes them.
+        layers: The model's kinds of norm and activation. The model passes them.
+
+    Example:
+        task:
+          model: {_delete_: true, type: composed, backbone: convnet, decoder: unet, head: classification}
+    """
 
     def __init__(self, input_specs: Specs, layers: Layers) -> None:
         super().__init__()
-        self.levels, self.blocks = sorted(input_specs, reverse=True), nn.ModuleList()
-        for above, level in zip(self.levels, self.levels[1:], strict=False):
-            own = input_specs[level].channels
-            self.blocks.append(
-                nn.Sequential(layers.block(input_specs[above].channels + own, own), layers.block(own, own))
-            )
-        self.output_specs = {self.levels[-1]: input_specs[self.levels[-1]]}
+        self.levels = sorted(input_specs, reverse=True)
+        self.blocks = nn.ModuleList()
+        for coarser_level, level in pairwise(self.levels):
+            channels = input_specs[level].channels
+            joined_channels = input_specs[coarser_level].channels + channels
+            self.blocks.append(nn.Sequential(layers.block(joined_channels, channels), layers.block(channels, channels)))
+        finest_level = self.levels[-1]
+        self.output_specs = {finest_level: input_specs[finest_level]}
 
     def forward(self, maps: Maps) -> Maps:
-        above = maps[self.levels[0]]
+        hidden = maps[self.levels[0]]
         for level, block in zip(self.levels[1:], self.blocks, strict=True):
-            above = block(torch.cat([resized(above, maps[level]), maps[level]], 1))
-        return {self.levels[-1]: above}
+            skip = maps[level]
+            hidden = block(torch.cat([resized(hidden, skip), skip], 1))
+        return {self.levels[-1]: hidden}

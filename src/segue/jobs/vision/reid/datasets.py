@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,125 +13,245 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from segue.errors import InputError
-from segue.jobs.vision.images import Size, as_pair, images_in, normal, read_image, to_bytes
+from segue import InputError
+from segue.jobs.vision.images import ImageSource, Size, as_pair, images_in, normalize_name, read_image, read_stretched
 
 Split = Literal["train", "test"]
 Share = Annotated[float, Field(ge=0, le=1)]
+
 _CAMERA = re.compile(r"_c(\d+)", re.ASCII)
+_UNKNOWN_CAMERA = -1
+_MARKET_NAME = re.compile(r"(?P<identity>-?\d+)_c(?P<camera>\d+)", re.ASCII)
+_MARKET_JUNK_IDENTITY = -1
+_TASK_FOLDER = re.compile(r"task-(?P<client>\d+)-(?P<task>\d+)")
+_OMNIGLOT_NAME = re.compile(r"(?P<identity>\d+)_(?P<drawer>\d+)\.\w+", re.ASCII)
+_LAST_QUERY_DRAWER = 5
+
+
+class _Entry(NamedTuple):
+    """What is known of a sample before its image is read."""
+
+    file: str
+    identity: str
+    camera: int
+    is_query: bool
 
 
 class _Identities(Dataset[tuple[Tensor, int, int, bool]]):
-    def __init__(self, found: list[tuple[str, str, int, bool]], size: Size, where: str, trains: bool = False) -> None:
-        if not found:
+    """What the datasets share. `where` names the place that was searched, for the error if nothing was there."""
+
+    def __init__(self, entries: list[_Entry], size: Size, where: str, for_training: bool = False) -> None:
+        if not entries:
             raise InputError(f"there are no images in {where}")
-        self.size, self.files = size, [each[0] for each in found]
-        self._names = [each[1] for each in found]
-        self.cameras, self.queries = (np.array([each[field] for each in found]) for field in (2, 3))
-        self.use_identities(sorted(set(self._names)))
-        if trains:  # So that all clients' data is numbered alike. Those who are only ranked need no class.
+        self.size = size
+        self.files = [entry.file for entry in entries]
+        self.cameras = np.array([entry.camera for entry in entries])
+        self.queries = np.array([entry.is_query for entry in entries])
+        self._sample_identities = [entry.identity for entry in entries]
+        self.use_identities(sorted(set(self._sample_identities)))
+        if for_training:
+            # With `use_classes`, Segue numbers all clients' identities alike. Those that are only ranked need no class.
             self.use_classes = self.use_identities
 
     def use_identities(self, names: list[str]) -> None:
+        """Number the identities by their place in this list."""
         numbers = {name: number for number, name in enumerate(names)}
-        self.targets, self.classes = np.array([numbers[name] for name in self._names]), names
+        self.targets = np.array([numbers[name] for name in self._sample_identities])
+        self.classes = names
 
     @staticmethod
-    def reader(size: Size = (256, 128)) -> Callable[[Any], Tensor]:
-        height, width = as_pair(size) or (0, 0)
-        return lambda source: to_bytes(read_image(source).resize((width, height), Image.Resampling.BILINEAR)) / 255
+    def reader(size: Size = (256, 128)) -> Callable[[ImageSource], Tensor]:
+        return partial(read_stretched, size=as_pair(size), mode="RGB")
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int, int, bool]:
-        labels = int(self.targets[index]), int(self.cameras[index]), bool(self.queries[index])
-        return self.image(index), *labels
+        identity = int(self.targets[index])
+        camera = int(self.cameras[index])
+        is_query = bool(self.queries[index])
+        return self.image(index), identity, camera, is_query
 
     def image(self, index: int) -> Tensor:
-        return self.reader(self.size)(self.files[index])
+        read = self.reader(self.size)
+        return read(self.files[index])
 
 
 class Market1501(_Identities):
-    """`<identity>_c<camera>...jpg` in `bounding_box_train`, or in `query` and `bounding_box_test`. -1 is left out."""
+    """Market-1501, or any images named `<identity>_c<camera>...` in its folders. The identity -1 is left out.
 
-    def __init__(self, root: Path, split: Split = "train", size: Size = (256, 128)) -> None:
-        found = []
-        for folder in ["bounding_box_train"] if split == "train" else ["query", "bounding_box_test"]:
-            for file in _required(Path(root, folder)):
-                if not (named := re.match(r"(-?\d+)_c(\d+)", Path(file).name, re.ASCII)):
-                    raise InputError(f"{file} is not named <identity>_c<camera>...")
-                found += [(file, str(int(named[1])), int(named[2]), folder == "query")] * (int(named[1]) != -1)
-        super().__init__(found, size, str(root), split == "train")
+    Args:
+        root: The folder that holds `bounding_box_train`, `query` and `bounding_box_test`.
+        split: `train` is the first of those. `test` is the other two, as the queries and the gallery.
+        size: A height and a width, or one number for both. Images are stretched to it.
 
-
-class ReIdTasks(_Identities):
-    """`task-<client>-<task>/{train,query,gallery}/<identity>/<image>`; `root` holds those folders, or is one.
-
-    A folder's name is one identity in all tasks. `_c<number>` in a file's name is its camera. The attributes `clients`
-    and `tasks` are for the partition `by_key`.
+    Example:
+        task: {_delete_: true, type: reid, backbone: resnet}
+        data:
+          train:
+            dataset: {type: market1501, root: data/market1501, split: train}
+            sampler: identities
+          val:
+            dataset: {type: market1501, root: data/market1501, split: test}
     """
 
     def __init__(self, root: Path, split: Split = "train", size: Size = (256, 128)) -> None:
-        numbered = [(re.fullmatch(r"task-(\d+)-(\d+)", each.name), each) for each in Path(root).glob("task-*")]
-        folders = sorted((int(named[1]), int(named[2]), each) for named, each in numbered if named and each.is_dir())
-        found, places = [], []
-        for client, task, folder in folders or [(0, 0, Path(root))]:
-            for part in ["train"] if split == "train" else ["query", "gallery"]:
-                for file in _required(folder / part):
-                    *identity, name = Path(file).relative_to(folder / part).parts
-                    if identity:
-                        camera = _CAMERA.search(name)
-                        found.append((file, normal(identity[0]), int(camera[1]) if camera else -1, part == "query"))
-                        places.append((client, task))
-        super().__init__(found, size, f"identity folders under {root}", split == "train")
-        self.clients, self.tasks = np.array(places).T
+        folders = ["bounding_box_train"] if split == "train" else ["query", "bounding_box_test"]
+        entries = []
+        for folder in folders:
+            for file in _images_in_required(Path(root, folder)):
+                match = _MARKET_NAME.match(Path(file).name)
+                if not match:
+                    raise InputError(f"{file} is not named <identity>_c<camera>...")
+                identity = int(match["identity"])
+                if identity != _MARKET_JUNK_IDENTITY:
+                    entries.append(_Entry(file, str(identity), int(match["camera"]), is_query=folder == "query"))
+        super().__init__(entries, size, str(root), for_training=split == "train")
+
+
+class ReIdTasks(_Identities):
+    """Images by client and task, in `task-<client>-<task>/{train,query,gallery}/<identity>/<image>`.
+
+    A folder's name is one identity in all tasks. `_c<number>` in a file's name is its camera. The attributes `clients`
+    and `tasks` are for the partition `by_key`.
+
+    Args:
+        root: The folder that holds the `task-*` folders, or one such folder.
+        split: `train`, or `test` for the queries and the gallery.
+        size: A height and a width, or one number for both. Images are stretched to it.
+
+    Example:
+        task: {_delete_: true, type: reid, backbone: resnet}
+        data:
+          train:
+            dataset: {type: reid_tasks, root: data/tasks, split: train}
+            sampler: identities
+          val:
+            dataset: {type: reid_tasks, root: data/tasks, split: test}
+    """
+
+    def __init__(self, root: Path, split: Split = "train", size: Size = (256, 128)) -> None:
+        subfolders = ["train"] if split == "train" else ["query", "gallery"]
+        entries = []
+        clients = []
+        tasks = []
+        for client, task, folder in _task_folders(Path(root)):
+            for subfolder in subfolders:
+                new_entries = _entries_by_identity_folder(folder / subfolder, is_query=subfolder == "query")
+                entries += new_entries
+                clients += [client] * len(new_entries)
+                tasks += [task] * len(new_entries)
+        super().__init__(entries, size, f"identity folders under {root}", for_training=split == "train")
+        self.clients = np.array(clients)
+        self.tasks = np.array(tasks)
 
 
 class Omniglot(_Identities):
     """Omniglot (Lake, Salakhutdinov and Tenenbaum): `<alphabet>/<character>/<id>_<drawer>.png`, with ink as 1.
 
-    Characters are identities, drawers are cameras, and drawers 1 to 5 are the queries. `characters` is the stretch of
-    each alphabet to take. The attribute `alphabets` is for the partition `by_key`.
+    Characters are identities, drawers are cameras, and drawers 1 to 5 are the queries. The attribute `alphabets` is
+    for the partition `by_key`.
+
+    Args:
+        root: The folder that holds the alphabets, or that holds `images_background`.
+        characters: The part of each alphabet to take, as the shares of its characters at which it starts and ends.
+        size: The side of an image, in pixels.
+
+    Example:
+        task: {_delete_: true, type: reid, backbone: convnet}
+        data:
+          train:
+            dataset: {_delete_: true, type: omniglot, root: data/omniglot, characters: [0, 0.6]}
+            sampler: identities
+          val:
+            dataset: {_delete_: true, type: omniglot, root: data/omniglot, characters: [0.6, 1]}
     """
 
     def __init__(self, root: Path, characters: tuple[Share, Share] = (0.0, 1.0), size: PositiveInt = 28) -> None:
-        root = inner if (inner := Path(root, "images_background")).is_dir() else Path(root)
-        by_alphabet: dict[str, dict[str, list[tuple[str, int]]]] = {}
-        for file in _required(root):
-            parts = Path(file).relative_to(root).parts
-            if len(parts) == 3 and (named := re.fullmatch(r"(\d+)_(\d+)\.\w+", parts[2], re.ASCII)):
-                by_alphabet.setdefault(parts[0], {}).setdefault(named[1], []).append((file, int(named[2])))
-        found, alphabets = [], []
-        for alphabet, own in by_alphabet.items():
-            for identity in sorted(own)[round(characters[0] * len(own)) : round(characters[1] * len(own))]:
-                found += [(file, identity, drawer, drawer <= 5) for file, drawer in own[identity]]
-                alphabets += [alphabet] * len(own[identity])
-        super().__init__(found, size, f"{root}/<alphabet>/<character>")
+        root = Path(root)
+        if (root / "images_background").is_dir():
+            root = root / "images_background"
+        entries = []
+        alphabets = []
+        for alphabet, drawings_by_character in _omniglot_drawings(root).items():
+            start = round(characters[0] * len(drawings_by_character))
+            stop = round(characters[1] * len(drawings_by_character))
+            for character in sorted(drawings_by_character)[start:stop]:
+                drawings = drawings_by_character[character]
+                entries += drawings
+                alphabets += [alphabet] * len(drawings)
+        super().__init__(entries, size, f"{root}/<alphabet>/<character>")
         self.alphabets = np.array(alphabets)
-        self._pixels, self._read = np.zeros((len(found), 1, size, size), np.uint8), np.zeros(len(found), bool)
+        self._cache = np.zeros((len(entries), 1, size, size), np.uint8)
+        self._is_cached = np.zeros(len(entries), bool)
 
     @staticmethod
-    def reader(size: int = 28) -> Callable[[Any], Tensor]:  # type: ignore[override]
-        return lambda source: torch.from_numpy(_ink(source, size))[None] / 255
+    def reader(size: int = 28) -> Callable[[ImageSource], Tensor]:  # type: ignore[override]
+        return lambda source: torch.from_numpy(_read_ink(source, size))[None] / 255
 
     def image(self, index: int) -> Tensor:
-        return self.get_batch(np.array([index]))[0][0]
+        images = self.get_batch(np.array([index]))[0]
+        return images[0]
 
     def get_batch(self, indices: np.ndarray) -> tuple[Tensor, ...]:
-        for index in indices[~self._read[indices]]:
-            self._pixels[index], self._read[index] = _ink(self.files[index], self._pixels.shape[-1]), True
-        images, *labels = (
-            torch.from_numpy(each[indices]) for each in (self._pixels, self.targets, self.cameras, self.queries)
-        )
-        return images / 255, *labels
+        side = self._cache.shape[-1]
+        for index in indices[~self._is_cached[indices]]:
+            self._cache[index] = _read_ink(self.files[index], side)
+            self._is_cached[index] = True
+        images = torch.from_numpy(self._cache[indices]) / 255
+        identities = torch.from_numpy(self.targets[indices])
+        cameras = torch.from_numpy(self.cameras[indices])
+        queries = torch.from_numpy(self.queries[indices])
+        return images, identities, cameras, queries
 
 
-def _ink(source: Any, size: int) -> np.ndarray:
-    return 255 - np.asarray(read_image(source, "L").resize((size, size), Image.Resampling.BILINEAR))
+def _task_folders(root: Path) -> list[tuple[int, int, Path]]:
+    """The client, the task and the path of each task folder, in order. Without any, `root` is the only task."""
+    folders = []
+    for path in root.glob("task-*"):
+        match = _TASK_FOLDER.fullmatch(path.name)
+        if match and path.is_dir():
+            folders.append((int(match["client"]), int(match["task"]), path))
+    return sorted(folders) or [(0, 0, root)]
 
 
-def _required(folder: Path) -> list[str]:
+def _entries_by_identity_folder(folder: Path, is_query: bool) -> list[_Entry]:
+    """The images in `folder/<identity>/`. Those that lie in the folder itself have no identity, and are left out."""
+    entries = []
+    for file in _images_in_required(folder):
+        *subfolders, name = Path(file).relative_to(folder).parts
+        if subfolders:
+            match = _CAMERA.search(name)
+            camera = int(match[1]) if match else _UNKNOWN_CAMERA
+            entries.append(_Entry(file, normalize_name(subfolders[0]), camera, is_query))
+    return entries
+
+
+def _omniglot_drawings(root: Path) -> dict[str, dict[str, list[_Entry]]]:
+    """The drawings by alphabet, and then by the character's id."""
+    by_alphabet: dict[str, dict[str, list[_Entry]]] = {}
+    for file in _images_in_required(root):
+        parts = Path(file).relative_to(root).parts
+        if len(parts) != 3:
+            continue
+        alphabet, _, name = parts
+        match = _OMNIGLOT_NAME.fullmatch(name)
+        if match:
+            drawer = int(match["drawer"])
+            entry = _Entry(file, match["identity"], camera=drawer, is_query=drawer <= _LAST_QUERY_DRAWER)
+            by_character = by_alphabet.setdefault(alphabet, {})
+            by_character.setdefault(entry.identity, []).append(entry)
+    return by_alphabet
+
+
+def _images_in_required(folder: Path) -> list[str]:
+    """The images in a folder that must exist."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
     return images_in(folder)
+
+
+def _read_ink(source: ImageSource, side: int) -> np.ndarray:
+    """A drawing as bytes, with the paper as 0 and the ink as 255."""
+    image = read_image(source, "L").resize((side, side), Image.Resampling.BILINEAR)
+    return 255 - np.asarray(image)

@@ -1,25 +1,53 @@
 """Intersection over union."""
 
+import torch
 from torch import Tensor
-
-from segue.parts.accuracy import Confusion
 
 
 class MeanIoU:
-    """The mean intersection over union of the classes that occur or are predicted, over the whole split."""
+    """The mean intersection over union of the classes that occur or are predicted, over the whole split.
+
+    The `segmentation` task has this metric by default, with the task's `ignore_index`.
+
+    Args:
+        ignore_index: Pixels with this target are not counted. Nor are those whose target is no class number.
+
+    Example:
+        data:
+          val:
+            metrics:
+              miou: {type: miou, ignore_index: 255}
+    """
 
     higher_is_better = True
 
     def __init__(self, ignore_index: int = -100) -> None:
-        self.ignore_index, self.confusion = ignore_index, Confusion()
+        self.ignore_index = ignore_index
+        self.reset()
 
     def reset(self) -> None:
-        self.confusion = Confusion()
+        # The first update broadcasts each to a count of pixels for every class, on that update's device.
+        self.intersection = torch.tensor(0)
+        self.union = torch.tensor(0)
 
     def update(self, preds: Tensor, target: Tensor) -> None:
-        self.confusion.add(preds.argmax(1), target.where(target != self.ignore_index, -1), preds.shape[1])
+        confusion = self._confusion_matrix(preds, target)
+        intersection = confusion.diag()
+        union = confusion.sum(0) + confusion.sum(1) - intersection
+        self.intersection = self.intersection + intersection
+        self.union = self.union + union
 
     def compute(self) -> float:
-        counts = self.confusion.counts.cpu().double()  # MPS has no doubles.
-        union = counts.sum(0) + counts.sum(1) - counts.diag()
-        return float((counts.diag() / union).nanmean())
+        # On the CPU, because MPS has no doubles. A class with an empty union gives NaN, and so is left out.
+        iou = self.intersection.cpu().double() / self.union.cpu().double()
+        return float(iou.nanmean())
+
+    def _confusion_matrix(self, scores: Tensor, target: Tensor) -> Tensor:
+        """Counts of pixels by true class (rows) and predicted class (columns)."""
+        num_classes = scores.shape[1]
+        counted = (target != self.ignore_index) & (target >= 0) & (target < num_classes)
+        # What is left out goes to one cell beyond the matrix, which is cheaper than indexing with the mask.
+        spare_cell = num_classes**2
+        cells = (target * num_classes + scores.argmax(1)).where(counted, spare_cell)
+        cell_counts = cells.flatten().long().bincount(minlength=spare_cell + 1)
+        return cell_counts[:-1].view(num_classes, num_classes)
