@@ -1,86 +1,102 @@
-"""Pairs in their published layouts. A sample is (both images as six channels, flow, where the flow is known)."""
+"""Datasets of image pairs in their published layouts."""
 
 import csv
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
-import torch
-from torch import Tensor
 from torch.utils.data import Dataset
 
 import segue
-from segue.jobs.flow.files import read_flow
+from segue.jobs.flow.files import read_flow, read_pair
+from segue.jobs.flow.sample import Sample
 
-Triple = tuple[Path, Path, Path]
+PairFiles = tuple[Path, Path, Path]
+"""The files of the first image, the second image and the true flow."""
 
-
-def read_pair(first: Any, second: Any) -> Tensor:
-    one, other = (torch.from_numpy(np.array(segue.read_image(each))).permute(2, 0, 1) for each in (first, second))
-    if one.shape != other.shape:
-        raise segue.InputError(f"{first} and {second} differ in size")
-    return torch.cat([one, other]) / 255
+_CHAIRS_VALIDATION_MARK = "2"
 
 
-class Pairs(Dataset[tuple[Tensor, Tensor, Tensor]]):
-    def __init__(self, triples: Iterable[Triple], expected: str) -> None:
-        self.samples = list(triples)
+class Pairs(Dataset[Sample]):
+    """Reads each sample from its three files. `expected` describes the layout, for the error if there are none."""
+
+    def __init__(self, samples: Iterable[PairFiles], expected: str) -> None:
+        self.samples = list(samples)
         if not self.samples:
             raise segue.InputError(f"found no pairs; expected {expected}")
-        if absent := [file for triple in self.samples for file in triple if not file.is_file()]:
+        absent: list[Path] = []
+        for files in self.samples:
+            absent += [file for file in files if not file.is_file()]
+        if absent:
             raise segue.InputError(f"{len(absent)} file(s) of the pairs do not exist, such as {absent[0]}")
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+    def __getitem__(self, index: int) -> Sample:
         first, second, truth = self.samples[index]
-        images, (flow, known) = read_pair(first, second), read_flow(truth)
+        images = read_pair(first, second)
+        flow, known = read_flow(truth)
         if images.shape[1:] != known.shape:
             raise segue.InputError(f"{truth} is {tuple(known.shape)}, and its images are {tuple(images.shape[1:])}")
         return images, flow, known
 
 
-def _found(root: Path, pattern: str) -> list[Path]:
-    return sorted(each for each in Path(root).glob(pattern) if not each.name.startswith("."))
-
-
-def _next_frame(image: Path) -> Path:
-    return image.with_stem(re.sub(r"\d+$", lambda number: str(int(number[0]) + 1).zfill(len(number[0])), image.stem))
-
-
 def pairs(path: Path) -> Pairs:
-    """A text file with `first second flow` on each line, relative to it. Spaces, commas or tabs part them."""
+    """Image pairs that a text file lists, with `first second flow` on each line.
+
+    Spaces, commas, semicolons or tabs separate the three names. A heading and lines that start with `#` are skipped.
+
+    Args:
+        path: The text file. The names in it are relative to its folder.
+
+    Example:
+        data:
+          train:
+            dataset: {_delete_: true, type: flow/pairs, path: data/pairs.txt}
+    """
     try:
         lines = Path(path).read_text(encoding="utf-8-sig").replace("\\", "/").splitlines()
     except (OSError, UnicodeDecodeError) as error:
         raise segue.InputError(f"cannot read {path} as UTF-8 text: {error}") from error
-    found: list[Triple] = []
+    samples: list[PairFiles] = []
     for number, line in enumerate(map(str.strip, lines), 1):
-        delimiter = next((each for each in "\t,;" if each in line), " ")
-        names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if name]
-        if names and not line.startswith("#") and (found or "." in line):  # A heading names no file.
-            if len(names) != 3:
-                raise segue.InputError(f"{path}:{number}: expected three files, and found {len(names)}")
-            first, second, truth = (Path(path).parent / name for name in names)
-            found.append((first, second, truth))
-    return Pairs(found, f"`first second flow` on the lines of {path}")
+        names = _split_line(line)
+        is_heading = not samples and "." not in line  # The name of a file would have a suffix.
+        if not names or line.startswith("#") or is_heading:
+            continue
+        if len(names) != 3:
+            raise segue.InputError(f"{path}:{number}: expected three files, and found {len(names)}")
+        first, second, truth = (Path(path).parent / name for name in names)
+        samples.append((first, second, truth))
+    return Pairs(samples, f"`first second flow` on the lines of {path}")
 
 
 def flying_chairs(root: Path, split: Literal["train", "val"] = "train") -> Pairs:
-    """`NNNNN_{img1.ppm,img2.ppm,flow.flo}` in `root` or its `data`, split by any `FlyingChairs_train_val.txt`."""
-    flows = _found(root, "*_flow.flo") or _found(root, "data/*_flow.flo")
-    listing = Path(root, "FlyingChairs_train_val.txt")
-    if listing.exists() or split == "val":
-        if not listing.exists():
-            raise segue.InputError(f"the split `val` needs {listing}")
-        marks = dict(enumerate(listing.read_text(encoding="utf-8-sig").split(), 1))
-        flows = [each for each in flows if (marks.get(int(each.name.partition("_")[0])) == "2") == (split == "val")]
-    stems = [(each, each.name.removesuffix("flow.flo")) for each in flows]
-    triples = [(each.with_name(f"{stem}img1.ppm"), each.with_name(f"{stem}img2.ppm"), each) for each, stem in stems]
-    return Pairs(triples, f"{root}/NNNNN_flow.flo")
+    """The FlyingChairs dataset.
+
+    Args:
+        root: The folder with `NNNNN_img1.ppm`, `NNNNN_img2.ppm` and `NNNNN_flow.flo`, directly or in its `data`.
+        split: A split of `FlyingChairs_train_val.txt` in `root`. Without that file, `train` has every pair.
+
+    Example:
+        data:
+          train:
+            dataset: {_delete_: true, type: flow/chairs, root: data/FlyingChairs}
+    """
+    truths = _glob(root, "*_flow.flo") or _glob(root, "data/*_flow.flo")
+    split_file = Path(root, "FlyingChairs_train_val.txt")
+    if split_file.exists():
+        marks = dict(enumerate(split_file.read_text(encoding="utf-8-sig").split(), 1))
+        truths = [truth for truth in truths if _chairs_split(truth, marks) == split]
+    elif split == "val":
+        raise segue.InputError(f"the split `val` needs {split_file}")
+    samples = []
+    for truth in truths:
+        prefix = truth.name.removesuffix("flow.flo")
+        samples.append((truth.with_name(f"{prefix}img1.ppm"), truth.with_name(f"{prefix}img2.ppm"), truth))
+    return Pairs(samples, f"{root}/NNNNN_flow.flo")
 
 
 def flying_things(
@@ -89,54 +105,130 @@ def flying_things(
     rendering: Literal["clean", "final"] = "clean",
     disparity: bool = False,
 ) -> Pairs:
-    """FlyingThings3D: `frames_<rendering>pass`, with both cameras' forward `optical_flow`, or `disparity`."""
-    frames, found = Path(root, f"frames_{rendering}pass"), []
-    for image in _found(frames, f"{split.upper()}/*/*/{'left' if disparity else '*'}/*.png"):
-        *scene, camera, _ = (inner := image.relative_to(frames)).parts
+    """The FlyingThings3D dataset, with the forward flow of both cameras or the disparity between them.
+
+    Args:
+        root: The folder with `frames_<rendering>pass`, and with `optical_flow` or `disparity`.
+        split: The published split to read.
+        rendering: The render pass to take the images from.
+        disparity: Whether to pair each left image with the right one, rather than each frame with the next.
+
+    Example:
+        data:
+          train:
+            dataset: {_delete_: true, type: flow/things, root: data/FlyingThings3D, rendering: final}
+    """
+    frames = Path(root, f"frames_{rendering}pass")
+    cameras = "left" if disparity else "*"
+    samples = []
+    for first in _glob(frames, f"{split.upper()}/*/*/{cameras}/*.png"):
+        relative = first.relative_to(frames)
+        *scene, camera, _ = relative.parts
         if disparity:
-            found.append(
-                (
-                    image,
-                    frames.joinpath(*scene, "right", image.name),
-                    Path(root, "disparity", inner.with_suffix(".pfm")),
-                )
-            )
-        elif _next_frame(image).exists():
-            name = f"OpticalFlowIntoFuture_{image.stem}_{camera[0].upper()}.pfm"
-            found.append((image, _next_frame(image), Path(root, "optical_flow", *scene, "into_future", camera, name)))
-    return Pairs(found, f"{frames}/{split.upper()}/<letter>/<scene>/left/*.png")
+            second = frames.joinpath(*scene, "right", first.name)
+            truth = Path(root, "disparity", relative.with_suffix(".pfm"))
+        else:
+            second = _next_frame(first)
+            if not second.exists():
+                continue
+            name = f"OpticalFlowIntoFuture_{first.stem}_{camera[0].upper()}.pfm"
+            truth = Path(root, "optical_flow", *scene, "into_future", camera, name)
+        samples.append((first, second, truth))
+    return Pairs(samples, f"{frames}/{split.upper()}/<letter>/<scene>/left/*.png")
 
 
 def sintel(root: Path, rendering: Literal["clean", "final"] = "clean") -> Pairs:
-    """`training/flow/<scene>/frame_NNNN.flo`, with the frames in `training/<rendering>`."""
-    flows = _found(root, "training/flow/*/*.flo")
-    images = [Path(root, "training", rendering, each.parent.name, f"{each.stem}.png") for each in flows]
-    return Pairs(zip(images, map(_next_frame, images), flows, strict=True), f"{root}/training/flow/<scene>/*.flo")
+    """The training part of the MPI Sintel dataset.
+
+    Args:
+        root: The folder with `training/flow/<scene>/frame_NNNN.flo`, and with the frames in `training/<rendering>`.
+        rendering: The render pass to take the images from.
+
+    Example:
+        data:
+          val:
+            dataset: {_delete_: true, type: flow/sintel, root: data/Sintel, rendering: final}
+    """
+    samples = []
+    for truth in _glob(root, "training/flow/*/*.flo"):
+        first = Path(root, "training", rendering, truth.parent.name, f"{truth.stem}.png")
+        samples.append((first, _next_frame(first), truth))
+    return Pairs(samples, f"{root}/training/flow/<scene>/*.flo")
 
 
 def kitti(root: Path, disparity: bool = False) -> Pairs:
-    """KITTI 2015 or 2012: `training/flow_occ`, or `training/disp_occ_0` for the disparity."""
+    """The training part of KITTI 2015 or KITTI 2012. Reading its 16-bit PNG files needs OpenCV.
+
+    Args:
+        root: The folder with `training/flow_occ`, or with `training/disp_occ_0` for the disparity.
+        disparity: Whether to pair each left image with the right one, rather than each frame with the next.
+
+    Example:
+        data:
+          train:
+            dataset: {_delete_: true, type: flow/kitti, root: data/KITTI}
+    """
     folder = Path(root, "training")
-    left, right = ("image_2", "image_3") if (folder / "image_2").exists() else ("colored_0", "colored_1")
-    truths = (
-        (_found(folder, "disp_occ_0/*.png") or _found(folder, "disp_occ/*.png"))
-        if disparity
-        else _found(folder, "flow_occ/*.png")
-    )
-    firsts = [folder / left / each.name for each in truths]
-    seconds = [folder / right / each.name if disparity else _next_frame(each) for each in firsts]
-    return Pairs(
-        zip(firsts, seconds, truths, strict=True), f"{folder}/{'disp_occ_0' if disparity else 'flow_occ'}/*.png"
-    )
+    is_2015 = (folder / "image_2").exists()
+    left_folder = folder / ("image_2" if is_2015 else "colored_0")
+    right_folder = folder / ("image_3" if is_2015 else "colored_1")
+    if disparity:
+        truths = _glob(folder, "disp_occ_0/*.png") or _glob(folder, "disp_occ/*.png")
+        samples = [(left_folder / truth.name, right_folder / truth.name, truth) for truth in truths]
+        return Pairs(samples, f"{folder}/disp_occ_0/*.png")
+    samples = []
+    for truth in _glob(folder, "flow_occ/*.png"):
+        first = left_folder / truth.name
+        samples.append((first, _next_frame(first), truth))
+    return Pairs(samples, f"{folder}/flow_occ/*.png")
 
 
 def middlebury(root: Path, disparity: bool = False) -> Pairs:
-    """`other-gt-flow/<scene>/flow10.flo` with `other-data`; or `disp0[GT].pfm` beside `im0.png` and `im1.png`."""
+    """Middlebury's flow or stereo scenes that have a published ground truth.
+
+    Args:
+        root: For flow, the folder with `other-gt-flow/<scene>/flow10.flo` and `other-data`. For disparity, a folder
+            whose scenes have `disp0GT.pfm` or `disp0.pfm` beside `im0.png` and `im1.png`.
+        disparity: Whether these are the stereo scenes.
+
+    Example:
+        data:
+          val:
+            dataset: {_delete_: true, type: flow/middlebury, root: data/middlebury}
+    """
     if disparity:
-        truths = _found(root, "**/disp0GT.pfm") or _found(root, "**/disp0.pfm")
-        return Pairs(
-            [(each.with_name("im0.png"), each.with_name("im1.png"), each) for each in truths], f"{root}/**/disp0GT.pfm"
-        )
-    flows = _found(root, "other-gt-flow/*/flow10.flo")
-    images = [Path(root, "other-data", each.parent.name, "frame10.png") for each in flows]
-    return Pairs(zip(images, map(_next_frame, images), flows, strict=True), f"{root}/other-gt-flow/<scene>/flow10.flo")
+        truths = _glob(root, "**/disp0GT.pfm") or _glob(root, "**/disp0.pfm")
+        samples = [(truth.with_name("im0.png"), truth.with_name("im1.png"), truth) for truth in truths]
+        return Pairs(samples, f"{root}/**/disp0GT.pfm")
+    samples = []
+    for truth in _glob(root, "other-gt-flow/*/flow10.flo"):
+        first = Path(root, "other-data", truth.parent.name, "frame10.png")
+        samples.append((first, _next_frame(first), truth))
+    return Pairs(samples, f"{root}/other-gt-flow/<scene>/flow10.flo")
+
+
+def _glob(root: Path, pattern: str) -> list[Path]:
+    """The matching files in order, without hidden ones."""
+    return sorted(file for file in Path(root).glob(pattern) if not file.name.startswith("."))
+
+
+def _next_frame(image: Path) -> Path:
+    """The file whose name ends in the next number, as `frame_0010.png` follows `frame_0009.png`."""
+
+    def increment(match: re.Match[str]) -> str:
+        digits = match[0]
+        return str(int(digits) + 1).zfill(len(digits))
+
+    return image.with_stem(re.sub(r"\d+$", increment, image.stem))
+
+
+def _split_line(line: str) -> list[str]:
+    delimiter = next((character for character in "\t,;" if character in line), " ")
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    return [cell.strip() for cell in cells if cell]
+
+
+def _chairs_split(truth: Path, marks: dict[int, str]) -> str:
+    """The split of a pair, from the marks that the split file gives the pairs' numbers."""
+    number = int(truth.name.partition("_")[0])
+    return "val" if marks.get(number) == _CHAIRS_VALIDATION_MARK else "train"

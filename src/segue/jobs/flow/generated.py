@@ -1,4 +1,8 @@
-"""Layers of textured shapes in motion, with their exact flow."""
+"""A generated dataset: layers of textured shapes in motion, with their exact flow.
+
+A point (x, y) is the complex number x + iy here, so that turning and scaling it is one product. Layer 0 is the
+background, and each later layer is a shape in front of the earlier ones.
+"""
 
 import math
 from functools import cache
@@ -10,26 +14,46 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.data import Dataset
 
-_TEXTURES, _SIDE = 96, 128
+from segue.jobs.flow.sample import Sample
+
+_TEXTURE_COUNT = 96
+_TEXTURE_SIZE = 128
 
 
-@cache
-def _textures() -> Tensor:
-    """Noise with the falling spectra of photographs, some of it cut into patches, some of it nearly flat."""
-    chance = torch.Generator().manual_seed(0)
-    slope, edged, contrast = torch.rand(3, _TEXTURES, 1, 1, 1, generator=chance)
-    frequency = torch.hypot(torch.fft.fftfreq(_SIDE)[:, None], torch.fft.rfftfreq(_SIDE)[None]).clamp(min=1 / _SIDE)
-    white = torch.randn(_TEXTURES, 4, _SIDE, _SIDE, generator=chance)
-    noise = torch.fft.irfft2(torch.fft.rfft2(white) * frequency ** -(0.7 + 1.1 * slope))
-    noise = (noise - noise.mean((2, 3), keepdim=True)) / noise.std((2, 3), keepdim=True)
-    noise = torch.where(edged < 0.4, 0.3 * noise.flip(1) + (8 * noise).tanh(), noise)
-    return (noise[:, :1] + 0.5 * noise[:, 1:]) * (0.02 + 0.2 * contrast)
+class _LayerRandom:
+    """Draws a random number for each layer, as `(layers, 1, 1)`, which broadcasts over the pixels."""
+
+    def __init__(self, seed: int, layers: int) -> None:
+        self.generator = torch.Generator().manual_seed(seed)
+        self.layers = layers
+
+    def uniform(self, low: float, high: float, *leading_shape: int) -> Tensor:
+        return low + (high - low) * torch.rand(*leading_shape, self.layers, 1, 1, generator=self.generator)
+
+    def vector(self, length: Tensor) -> Tensor:
+        """Complex numbers of this length, in random directions."""
+        return torch.polar(length, self.uniform(0, 2 * math.pi))
 
 
-class FlyingShapes(Dataset[tuple[Tensor, Tensor, Tensor]]):
-    """A background and `shapes` shapes, each shifted by up to `motion` pixels, turned and scaled. Small moves abound.
+class FlyingShapes(Dataset[Sample]):
+    """Generated pairs of textured shapes that move over a moving background, with their exact flow.
 
-    With `disparity` they move left only, and nearer ones further. A sample is a function of the split and its index.
+    Each shape is shifted, turned and scaled, and small moves are the most common. A sample depends only on the split
+    and its index.
+
+    Args:
+        split: The two splits share no sample.
+        samples: The length of the dataset.
+        size: The height and width of the images.
+        motion: The longest shift, in pixels.
+        shapes: The number of shapes in front of the background.
+        noise: The largest standard deviation of the noise that is added to the images.
+        disparity: Whether to make stereo pairs, in which everything moves left, and nearer shapes move further.
+
+    Example:
+        data:
+          train:
+            dataset: {_delete_: true, type: flow/shapes, size: 80, motion: 8}
     """
 
     def __init__(
@@ -42,53 +66,96 @@ class FlyingShapes(Dataset[tuple[Tensor, Tensor, Tensor]]):
         noise: NonNegativeFloat = 0.015,
         disparity: bool = False,
     ) -> None:
-        self.split, self.samples, self.size, self.motion = split, samples, size, motion
-        self.shapes, self.noise, self.disparity = shapes, noise, disparity
+        self.split = split
+        self.samples = samples
+        self.size = size
+        self.motion = motion
+        self.shapes = shapes
+        self.noise = noise
+        self.disparity = disparity
 
     def __len__(self) -> int:
         return self.samples
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
-        chance = torch.Generator().manual_seed(2 * range(self.samples)[index] + (self.split == "test"))
+    def __getitem__(self, index: int) -> Sample:
+        index = range(self.samples)[index]  # Like a list, this takes negative indices and raises IndexError.
+        seed = 2 * index + 1 if self.split == "test" else 2 * index
+        random = _LayerRandom(seed, layers=self.shapes + 1)
 
-        def uniform(low: float, high: float, *more: int) -> Tensor:
-            return low + (high - low) * torch.rand(*more, self.shapes + 1, 1, 1, generator=chance)
-
-        def turned(length: Tensor) -> Tensor:
-            return torch.polar(length, uniform(0, 2 * math.pi))
-
-        # Points are complex numbers, so that turning and scaling is one product.
         axis = torch.arange(self.size, dtype=torch.float32)
-        pixels, centre = torch.complex(axis[None], axis[:, None]), torch.complex(*uniform(0, self.size, 2))
-        pace = self.motion * uniform(0.1, 1)[0]
-        shift = turned(pace * uniform(0, 1) ** 1.5)
-        shift, spin = (shift + shift[:1].conj()) * 0.7, 1 + turned(pace / self.size * uniform(0, 1) ** 2)
-        if self.disparity:
-            shift, spin = -shift.abs().sort(0).values + 0j, torch.ones_like(spin)
-        # Where each pixel of either frame lies on each layer.
-        places = torch.stack([(pixels - centre), (pixels - centre - shift) / spin])
+        pixels = torch.complex(axis[None], axis[:, None])
+        centre = torch.complex(*random.uniform(0, self.size, 2))
+        from_centre = pixels - centre
+        shift, spin = self._draw_motion(random)
+        layer_flows = shift + from_centre * (spin - 1)
+        # Where each pixel of either frame lies on each layer: (frames, layers, height, width).
+        positions = torch.stack([from_centre, (from_centre - shift) / spin])
+        opacity = self._draw_polygons(positions, random)
+        colours = _draw_colours(positions, random)
 
-        corners, radius, stretch = uniform(3, 8).floor(), self.size * uniform(0.08, 0.3), uniform(0.6, 1.6)
-        outline = places * turned(torch.ones_like(radius))
-        outline = torch.complex(outline.real * stretch, outline.imag / stretch)
-        within = (outline.angle() % (2 * math.pi / corners) - math.pi / corners).cos() * outline.abs()
-        cover = (radius - within + 0.5).clamp(0, 1)
-
-        lookup = torch.view_as_real(places * turned(uniform(0.4, 1.1) * 2 / _SIDE) + turned(uniform(0, 1)))
-        textures = _textures()[uniform(0, _TEXTURES).long().flatten()]
-        colours = functional.grid_sample(
-            textures, lookup.transpose(0, 1).flatten(1, 2), padding_mode="reflection", align_corners=False
-        )
-        colours = (
-            (colours + (uniform(0.2, 0.8) + uniform(-0.15, 0.15, 3)).transpose(0, 1))
-            .unflatten(2, (2, -1))
-            .transpose(1, 2)
-        )
-        moves = shift + (pixels - centre) * (spin - 1)
-        frames, flow = colours[0], moves[0]
+        frames = colours[0]
+        flow = layer_flows[0]
         for layer in range(1, self.shapes + 1):
-            frames = frames.lerp(colours[layer], cover[:, layer, None])
-            flow = moves[layer].where(cover[0, layer] >= 0.5, flow)
-        grain = self.noise * uniform(0, 1)[0] * torch.randn(frames.shape, generator=chance)
+            frames = frames.lerp(colours[layer], opacity[:, layer, None])
+            flow = layer_flows[layer].where(opacity[0, layer] >= 0.5, flow)
+
+        noise_level = self.noise * random.uniform(0, 1)[0]
+        noise = noise_level * torch.randn(frames.shape, generator=random.generator)
+        images = (frames + noise).clamp(0, 1).flatten(0, 1)
         known = torch.ones(self.size, self.size, dtype=torch.bool)
-        return (frames + grain).clamp(0, 1).flatten(0, 1), torch.stack([flow.real, flow.imag]), known
+        return images, torch.stack([flow.real, flow.imag]), known
+
+    def _draw_motion(self, random: _LayerRandom) -> tuple[Tensor, Tensor]:
+        """Each layer's shift, and the factor that turns and scales the layer about its centre."""
+        speed = self.motion * random.uniform(0.1, 1)[0]
+        shift = random.vector(speed * random.uniform(0, 1) ** 1.5)
+        common_shift = shift[:1].conj()
+        shift = (shift + common_shift) * 0.7
+        spin = 1 + random.vector(speed / self.size * random.uniform(0, 1) ** 2)
+        if self.disparity:
+            leftwards = -shift.abs().sort(0).values
+            return leftwards + 0j, torch.ones_like(spin)
+        return shift, spin
+
+    def _draw_polygons(self, positions: Tensor, random: _LayerRandom) -> Tensor:
+        """The opacity at each position of a regular polygon for each layer, turned and stretched, with a soft edge."""
+        corners = random.uniform(3, 8).floor()
+        radius = self.size * random.uniform(0.08, 0.3)
+        stretch = random.uniform(0.6, 1.6)
+        turned = positions * random.vector(torch.ones_like(radius))
+        stretched = torch.complex(turned.real * stretch, turned.imag / stretch)
+        angle_to_edge_normal = stretched.angle() % (2 * math.pi / corners) - math.pi / corners
+        distance = angle_to_edge_normal.cos() * stretched.abs()
+        return (radius - distance + 0.5).clamp(0, 1)
+
+
+def _draw_colours(positions: Tensor, random: _LayerRandom) -> Tensor:
+    """The colour at each position of a tinted texture for each layer: `(layers, frames, 3, height, width)`."""
+    zoom = random.vector(random.uniform(0.4, 1.1) * 2 / _TEXTURE_SIZE)
+    offset = random.vector(random.uniform(0, 1))
+    coordinates = torch.view_as_real(positions * zoom + offset)
+    grid = coordinates.transpose(0, 1).flatten(1, 2)  # One frame lies above the other, so one call samples both.
+    choices = random.uniform(0, _TEXTURE_COUNT).long().flatten()
+    patterns = functional.grid_sample(_textures()[choices], grid, padding_mode="reflection", align_corners=False)
+    brightness = random.uniform(0.2, 0.8)
+    tint = random.uniform(-0.15, 0.15, 3)
+    colours = patterns + (brightness + tint).transpose(0, 1)
+    return colours.unflatten(2, (2, -1)).transpose(1, 2)
+
+
+@cache
+def _textures() -> Tensor:
+    """RGB noise whose spectrum falls as a photograph's does. Some textures have sharp edges, and some are faint."""
+    generator = torch.Generator().manual_seed(0)
+    slope, smoothness, contrast = torch.rand(3, _TEXTURE_COUNT, 1, 1, 1, generator=generator)
+    row_frequency = torch.fft.fftfreq(_TEXTURE_SIZE)[:, None]
+    column_frequency = torch.fft.rfftfreq(_TEXTURE_SIZE)[None]
+    frequency = torch.hypot(row_frequency, column_frequency).clamp(min=1 / _TEXTURE_SIZE)
+    white_noise = torch.randn(_TEXTURE_COUNT, 4, _TEXTURE_SIZE, _TEXTURE_SIZE, generator=generator)
+    noise = torch.fft.irfft2(torch.fft.rfft2(white_noise) * frequency ** -(0.7 + 1.1 * slope))
+    noise = (noise - noise.mean((2, 3), keepdim=True)) / noise.std((2, 3), keepdim=True)
+    patches = 0.3 * noise.flip(1) + (8 * noise).tanh()
+    noise = torch.where(smoothness < 0.4, patches, noise)
+    grey = noise[:, :1]
+    colour = noise[:, 1:]
+    return (grey + 0.5 * colour) * (0.02 + 0.2 * contrast)
