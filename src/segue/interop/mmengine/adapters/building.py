@@ -1,4 +1,4 @@
-"""The conditions under which OpenMMLab's code runs, without a Runner to set them up."""
+"""Sets up what OpenMMLab's code expects from a Runner: its logger, its default scope and its config objects."""
 
 import logging
 import sys
@@ -15,13 +15,13 @@ MMLogger.get_current_instance().handlers = [logging.lastResort]  # type: ignore[
 
 @contextmanager
 def scoped(scope: str | None) -> Iterator[None]:
-    """Inside the block, a `type` is looked up in this package's registries."""
+    """Inside the block, MMEngine looks a `type` up in the registries of the package `scope`, and prints to stderr."""
     with DefaultScope.overwrite_default_scope(scope), redirect_stdout(sys.stderr):
         yield
 
 
 def restored(data: Any) -> Any:
-    """Config data as MMEngine had it, with the tuples and objects that YAML cannot hold."""
+    """Config data as MMEngine had it, with the tuples and objects that the importer had to encode for YAML."""
     if isinstance(data, list):
         return [restored(item) for item in data]
     if not isinstance(data, dict):

@@ -11,19 +11,40 @@ from segue.interop.mmengine.adapters.building import restored, scoped
 
 
 class Dataset(data.Dataset[Any]):
-    """From the epoch `switch_epoch` on, counted from 0, `switch_pipeline` takes the place of the dataset's own."""
+    """An OpenMMLab dataset with its pipeline.
+
+    Args:
+        config: The dataset's MMEngine config, under `_raw_`.
+        scope: The package whose registries hold the types, such as `mmpretrain`.
+        switch_epoch: The epoch, counted from 0, from which `switch_pipeline` replaces the dataset's own pipeline.
+        switch_pipeline: The MMEngine config of the later pipeline, under `_raw_`.
+
+    Example:
+        data:
+          train:
+            dataset:
+              _delete_: true
+              type: segue.mmengine.Dataset
+              scope: mmpretrain
+              config: {_raw_: {type: CIFAR10, data_root: data/cifar10, pipeline: [{type: PackInputs}]}}
+            collate: mmengine.dataset.default_collate
+    """
 
     def __init__(
         self, config: Any, scope: str | None = None, switch_epoch: int | None = None, switch_pipeline: Any = None
     ) -> None:
-        self.scope, self.switch_epoch = scope, switch_epoch
+        self.scope = scope
+        self.switch_epoch = switch_epoch
+        # A registered dataset need not inherit from MMEngine's BaseDataset, so any of its members may be absent.
         with scoped(scope):
             self.dataset = DATASETS.build(restored(config))
             if hasattr(self.dataset, "full_init"):
                 self.dataset.full_init()
-            self._pipelines = getattr(self.dataset, "pipeline", None), Compose(restored(switch_pipeline))
+            self._first_pipeline = getattr(self.dataset, "pipeline", None)
+            self._later_pipeline = Compose(restored(switch_pipeline))
         self.metainfo = getattr(self.dataset, "metainfo", {})
-        self.classes = [str(name) for name in self.metainfo.get("classes") or ()] or None
+        class_names = self.metainfo.get("classes")
+        self.classes = [str(name) for name in class_names] if class_names else None
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -33,10 +54,17 @@ class Dataset(data.Dataset[Any]):
             return self.dataset[index]
 
     def set_epoch(self, epoch: int) -> None:
+        """Gives the dataset the pipeline for an epoch.
+
+        Args:
+            epoch: The epoch that is about to start, counted from 0.
+        """
         if self.switch_epoch is not None:
-            self.dataset.pipeline = self._pipelines[epoch >= self.switch_epoch]
+            has_switched = epoch >= self.switch_epoch
+            self.dataset.pipeline = self._later_pipeline if has_switched else self._first_pipeline
 
     @cached_property
     def portrait(self) -> list[bool]:
-        """The column by which the `grouped` sampler keeps images of one orientation together."""
-        return [info["width"] < info["height"] for info in map(self.dataset.get_data_info, range(len(self)))]
+        """Whether each image is taller than wide. By this, the `grouped` sampler batches images of one orientation."""
+        infos = map(self.dataset.get_data_info, range(len(self)))
+        return [info["width"] < info["height"] for info in infos]
