@@ -2,7 +2,8 @@
 
 import inspect
 import textwrap
-from typing import Any
+from collections.abc import Callable
+from inspect import Parameter
 
 from segue._utils.durations import Duration
 from segue.config import registry
@@ -12,58 +13,112 @@ from segue.config.checking import INFERRED
 from segue.config.signatures import signature_of
 from segue.errors import InputError, suggest
 
+Factory = Callable[..., object]
+
+_LINE_WIDTH = 110
+
 
 def listing(what: str | None) -> str:
+    """The text for a kind or a component, or with None an overview of all kinds."""
     if what is None:
         return "\n".join(map(_overview, KINDS))
-    kind = next((kind for kind in KINDS if what in (kind, f"{kind}s", f"{kind}es")), None)
-    if kind:
-        width = max(map(len, registry.names(kind)), default=0)
-        lines = [f"{name:{width}}  {_summary(registry.lookup(kind, name))}" for name in registry.names(kind)]
-        if library := registry.library(kind):
-            lines.append(
-                textwrap.fill(
-                    f"From {LIBRARIES[kind][0][0]}: {', '.join(sorted(library))}", 110, subsequent_indent="  "
-                )
-            )
-        return "\n".join(lines)
-    found: dict[str, Any] = {kind: factory for kind in KINDS if (factory := registry.find(kind, what))}
-    if not found and "." in what:
-        try:
-            found = {"import path": registry.import_object(what)}
-        except LookupError as error:
-            raise InputError(str(error)) from error
     for kind in KINDS:
-        if not found and (factory := registry.find_in_library(kind, what)):
-            found = {kind: factory}
-    if not found:
-        known = [name for kind in KINDS for name in (kind, *registry.names(kind), *registry.library(kind))]
-        raise InputError(f"{what!r} is neither a kind nor a component.{suggest(what, known, 3)}")
-    return "\n\n".join(_details(what, kind, factory) for kind, factory in found.items())
+        if what in (kind, f"{kind}s", f"{kind}es"):
+            return _components_of(kind)
+    factories = _find_factories(what)
+    if not factories:
+        raise InputError(f"{what!r} is neither a kind nor a component.{suggest(what, _all_names(), 3)}")
+    return "\n\n".join(_details(what, kind, factory) for kind, factory in factories.items())
 
 
 def _overview(kind: str) -> str:
-    names = [*registry.names(kind), *([f"all of {LIBRARIES[kind][0][0]}"] if kind in LIBRARIES else [])]
-    return f"{kind}: {KINDS[kind].about}\n" + textwrap.fill(
-        ", ".join(names), 110, initial_indent="  ", subsequent_indent="  "
-    )
+    """What a kind is for, and the names of its components."""
+    names = registry.names(kind)
+    if kind in LIBRARIES:
+        names = [*names, f"all of {_library_name(kind)}"]
+    wrapped_names = textwrap.fill(", ".join(names), _LINE_WIDTH, initial_indent="  ", subsequent_indent="  ")
+    return f"{kind}: {KINDS[kind].about}\n{wrapped_names}"
 
 
-def _summary(factory: Any) -> str:
-    return (inspect.getdoc(factory) or "").partition("\n")[0]
+def _components_of(kind: str) -> str:
+    """A line for each component of a kind, followed by the names that a library adds."""
+    names = registry.names(kind)
+    width = max(map(len, names), default=0)
+    lines = [f"{name:{width}}  {_summary(registry.lookup(kind, name))}" for name in names]
+    if library := registry.library(kind):
+        text = f"From {_library_name(kind)}: {', '.join(sorted(library))}"
+        lines.append(textwrap.fill(text, _LINE_WIDTH, subsequent_indent="  "))
+    return "\n".join(lines)
 
 
-def _details(name: str, kind: str, factory: Any) -> str:
-    own = getattr(factory, "__module__", "").startswith("torch")
-    lines = [f"{name} ({kind})", textwrap.indent(_summary(factory) if own else inspect.getdoc(factory) or "", "  "), ""]
-    parameters = list(signature_of(factory).parameters.values())
-    skipped = KINDS[kind].called_with if kind in KINDS and inspect.isfunction(factory) else 0
-    for position, each in enumerate(parameters):
-        if each.name in getattr(KINDS.get(kind), "injected", ()) or (position < skipped and each.default is each.empty):
-            continue
-        default = each.default.written if isinstance(each.default, Duration) else each.default
-        note = (
-            "from the data" if each.name in INFERRED else "required" if default is each.empty else f"default {default}"
-        )
-        lines.append(f"  {each.name}: {in_words(each.annotation)} ({note})")
+def _find_factories(name: str) -> dict[str, Factory]:
+    """By kind, what a name stands for: registered components, or else an import path, or else a library's class."""
+    registered = {}
+    for kind in KINDS:
+        if factory := registry.find(kind, name):
+            registered[kind] = factory
+    if registered:
+        return registered
+    if "." in name:
+        try:
+            return {"import path": registry.import_object(name)}
+        except LookupError as error:
+            raise InputError(str(error)) from error
+    for kind in KINDS:
+        if factory := registry.find_in_library(kind, name):
+            return {kind: factory}
+    return {}
+
+
+def _all_names() -> list[str]:
+    names = []
+    for kind in KINDS:
+        names += [kind, *registry.names(kind), *registry.library(kind)]
+    return names
+
+
+def _library_name(kind: str) -> str:
+    modules, _ = LIBRARIES[kind]
+    return modules[0]
+
+
+def _docstring(factory: Factory) -> str:
+    return inspect.getdoc(factory) or ""
+
+
+def _summary(factory: Factory) -> str:
+    return _docstring(factory).partition("\n")[0]
+
+
+def _details(name: str, kind: str, factory: Factory) -> str:
+    """A component's docstring, and a line for each argument that a config can set."""
+    is_from_torch = getattr(factory, "__module__", "").startswith("torch")
+    description = _summary(factory) if is_from_torch else _docstring(factory)  # Torch's docstrings run to pages.
+    lines = [f"{name} ({kind})", textwrap.indent(description, "  "), ""]
+    for parameter in _configurable_parameters(kind, factory):
+        lines.append(f"  {parameter.name}: {in_words(parameter.annotation)} ({_default_in_words(parameter)})")
     return "\n".join(lines).rstrip()
+
+
+def _configurable_parameters(kind: str, factory: Factory) -> list[Parameter]:
+    """The factory's parameters, without those that Segue passes itself."""
+    parameters = list(signature_of(factory).parameters.values())
+    if kind not in KINDS:
+        return parameters
+    passed_by_position = KINDS[kind].called_with if inspect.isfunction(factory) else 0
+    configurable = []
+    for position, parameter in enumerate(parameters):
+        is_passed = position < passed_by_position and parameter.default is Parameter.empty
+        if not is_passed and parameter.name not in KINDS[kind].injected:
+            configurable.append(parameter)
+    return configurable
+
+
+def _default_in_words(parameter: Parameter) -> str:
+    if parameter.name in INFERRED:
+        return "from the data"
+    if parameter.default is Parameter.empty:
+        return "required"
+    if isinstance(parameter.default, Duration):
+        return f"default {parameter.default.written}"
+    return f"default {parameter.default}"

@@ -1,17 +1,26 @@
-"""The plots, as SVG from matplotlib."""
+"""The plots, as SVG from matplotlib. It is an optional dependency, so it is imported only when a plot is drawn."""
+
+from __future__ import annotations
 
 import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from segue._utils.extras import require
 from segue.tools.report.history import Curve, History
 
-_POINTS = 300
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.lines import Line2D
+
+_MOST_POINTS = 300
+_MOST_LEGEND_ENTRIES = 12
+_MOST_NAMED_CLASSES = 25
+_MOST_CLASSES_WITH_COUNTS = 12
 _STYLE = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # A name with dollar signs is still a name.
@@ -23,88 +32,115 @@ _STYLE = {
 }
 
 
-class Plot:
-    """Once the block has drawn on `axes`, `svg` is the markup."""
-
-    svg = ""
-
-    @contextmanager
-    def drawing(self, title: str, size: tuple[float, float] = (4.6, 2.9)) -> Iterator[Any]:
-
-        with require("matplotlib").rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
-            figure, text = require("matplotlib.figure").Figure(size, layout="constrained"), io.StringIO()
-            axes = figure.subplots()
-            axes.set_title(_short(title, 60), loc="left", fontweight="bold")
-            yield axes
-            figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-        self.svg = text.getvalue()[text.getvalue().index("<svg") :]
-
-
 def colour(index: int) -> str:
-    return require("matplotlib.colors").to_hex(
-        require("matplotlib").colormaps["tab20"](2 * index % 20 + index // 10 % 2)
-    )
+    """The colour for a run or a curve: first the ten strong colours of `tab20`, and then their pale partners."""
+    strong = 2 * index % 20
+    pale = index // 10 % 2
+    palette = require("matplotlib").colormaps["tab20"]
+    return require("matplotlib.colors").to_hex(palette(strong + pale))
 
 
 def curves(title: str, lines: list[tuple[Curve, int]], marked: History | None, labels: list[str] | None = None) -> str:
-    """Each curve comes with its colour's number. `marked` is the run whose stages and restarts are drawn."""
-    with (plot := Plot()).drawing(title) as axes:
-        drawn = [_draw(axes, *curve, colour(number)) for curve, number in lines]
-        values = np.concatenate([curve[1] for curve, _ in lines])
+    """A plot of curves over the steps.
+
+    Args:
+        title: The plot's title. A loss that spans a wide range gets a log scale.
+        lines: Each curve, with the index of its colour.
+        marked: The run whose stages and restarts are marked, if any.
+        labels: A name for each curve, for a legend.
+    """
+    with _new_plot(title) as axes:
+        handles = [_draw_curve(axes, curve, colour(index)) for curve, index in lines]
+        values = np.concatenate([curve.values for curve, _ in lines])
         if "loss" in title and values.min() > 0 and values.max() > 30 * values.min():
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter("")
-        for name, step in marked.starts.items() if marked and len(marked.starts) > 1 else ():
-            axes.axvline(step, color="grey", linewidth=0.8)
-            axes.text(step, 0.98, f" {name}", transform=axes.get_xaxis_transform(), va="top", color="grey")
-        for step in marked.restarts if marked else ():
-            axes.axvline(step, color="firebrick", linewidth=0.8, linestyle=":")
-        if labels and len(labels) <= 12:
-            axes.legend(drawn, [_short(label, 24) for label in labels], fontsize=7, ncols=1 + len(labels) // 7)
+        if marked:
+            _mark_stages_and_restarts(axes, marked)
+        if labels and len(labels) <= _MOST_LEGEND_ENTRIES:
+            axes.legend(handles, [_shorten(label, 24) for label in labels], fontsize=7, ncols=1 + len(labels) // 7)
         axes.set_xlabel("step")
         axes.locator_params("x", integer=True, nbins=6)
         axes.grid(alpha=0.25)
-    return plot.svg
-
-
-def _draw(axes: Any, steps: np.ndarray, values: np.ndarray, shade: str) -> Any:
-    """A long curve becomes the means of equal stretches, within a band that keeps its spikes."""
-    if len(steps) > _POINTS:
-        edges = np.linspace(0, len(steps), _POINTS, endpoint=False).astype(int)
-        counts = np.diff(edges, append=len(steps))
-        low, high = np.minimum.reduceat(values, edges), np.maximum.reduceat(values, edges)
-        steps, values = (np.add.reduceat(each, edges) / counts for each in (steps, values))
-        axes.fill_between(steps, low, high, color=shade, alpha=0.2, linewidth=0)
-    return axes.plot(steps, values, color=shade, linewidth=1.3, marker="o" if len(steps) < 30 else "", markersize=3)[0]
+        return _to_svg(axes)
 
 
 def matrix(title: str, counts: list[list[float]], classes: list[str] | None) -> str:
-    """Coloured by each row's shares."""
+    """A plot of a confusion matrix, in which each cell is coloured by its share of its row."""
     table = np.array(counts, dtype=float)
-    with (plot := Plot()).drawing(title, (4.6, 4.2)) as axes:
+    with _new_plot(title, size=(4.6, 4.2)) as axes:
         shares = table / np.maximum(table.sum(1, keepdims=True), 1e-12)
         axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
-        if max(table.shape) <= 25 and classes and table.shape == (len(classes), len(classes)):
-            names = [_short(name, 16) for name in classes]
+        if classes and len(classes) <= _MOST_NAMED_CLASSES and table.shape == (len(classes), len(classes)):
+            names = [_shorten(name, 16) for name in classes]
             axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
             axes.set_yticks(range(len(names)), names)
-        for (row, column), count in np.ndenumerate(table) if max(table.shape) <= 12 else ():
-            ink = "white" if shares[row, column] > 0.6 else "black"
-            axes.text(column, row, f"{count:.6g}" if count else "", ha="center", va="center", color=ink, fontsize=7)
+        if max(table.shape) <= _MOST_CLASSES_WITH_COUNTS:
+            for (row, column), count in np.ndenumerate(table):
+                text = f"{count:.6g}" if count else ""
+                text_colour = "white" if shares[row, column] > 0.6 else "black"
+                axes.text(column, row, text, ha="center", va="center", color=text_colour, fontsize=7)
         axes.set(xlabel="predicted", ylabel="true")
-    return plot.svg
+        return _to_svg(axes)
 
 
 def bars(title: str, values: dict[str, float], unit: str) -> str:
-    with (plot := Plot()).drawing(title) as axes:
-        axes.bar_label(axes.barh(range(len(values)), list(values.values()), color=colour(0)), fmt="{:,.2f}", padding=3)
-        axes.set_yticks(range(len(values)), [_short(name, 24) for name in values])
+    """A plot with a horizontal bar for each named value."""
+    with _new_plot(title) as axes:
+        positions = range(len(values))
+        drawn_bars = axes.barh(positions, list(values.values()), color=colour(0))
+        axes.bar_label(drawn_bars, fmt="{:,.2f}", padding=3)
+        axes.set_yticks(positions, [_shorten(name, 24) for name in values])
         axes.invert_yaxis()
         axes.set_xlabel(unit)
-    return plot.svg
+        return _to_svg(axes)
 
 
-def _short(text: str, most: int) -> str:
-    text = "".join(each if each.isprintable() else " " for each in text)
-    return text if len(text) <= most else f"{text[: most - 1]}…"
+@contextmanager
+def _new_plot(title: str, size: tuple[float, float] = (4.6, 2.9)) -> Iterator[Axes]:
+    """The axes of a new figure. The report's style holds only inside the block, so call `_to_svg` there."""
+    with require("matplotlib").rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        figure = require("matplotlib.figure").Figure(size, layout="constrained")
+        axes = figure.subplots()
+        axes.set_title(_shorten(title, 60), loc="left", fontweight="bold")
+        yield axes
+
+
+def _to_svg(axes: Axes) -> str:
+    """The figure's `<svg>` element, without the XML header or any metadata."""
+    buffer = io.StringIO()
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    axes.figure.savefig(buffer, format="svg", metadata=no_metadata)  # type: ignore[union-attr]
+    document = buffer.getvalue()
+    return document[document.index("<svg") :]
+
+
+def _draw_curve(axes: Axes, curve: Curve, line_colour: str) -> Line2D:
+    """Draws a curve. A long one becomes the means of equal stretches, within a band that keeps its spikes."""
+    steps, values = curve
+    if len(steps) > _MOST_POINTS:
+        starts = np.linspace(0, len(steps), _MOST_POINTS, endpoint=False).astype(int)
+        counts = np.diff(starts, append=len(steps))
+        lowest = np.minimum.reduceat(values, starts)
+        highest = np.maximum.reduceat(values, starts)
+        steps = np.add.reduceat(steps, starts) / counts
+        values = np.add.reduceat(values, starts) / counts
+        axes.fill_between(steps, lowest, highest, color=line_colour, alpha=0.2, linewidth=0)
+    marker = "o" if len(steps) < 30 else ""
+    return axes.plot(steps, values, color=line_colour, linewidth=1.3, marker=marker, markersize=3)[0]
+
+
+def _mark_stages_and_restarts(axes: Axes, run: History) -> None:
+    if len(run.stage_starts) > 1:
+        for name, step in run.stage_starts.items():
+            axes.axvline(step, color="grey", linewidth=0.8)
+            axes.text(step, 0.98, f" {name}", transform=axes.get_xaxis_transform(), va="top", color="grey")
+    for step in run.restarts:
+        axes.axvline(step, color="firebrick", linewidth=0.8, linestyle=":")
+
+
+def _shorten(text: str, length: int) -> str:
+    """The text in printable characters, cut to the length with an ellipsis."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    return text if len(text) <= length else f"{text[: length - 1]}…"

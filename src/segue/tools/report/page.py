@@ -1,11 +1,11 @@
-"""The page. It has no script, and Jinja escapes everything in it but matplotlib's own markup."""
+"""Puts the page together. It has no script, and Jinja escapes everything in it but matplotlib's own markup."""
 
 import base64
 import io
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -18,149 +18,174 @@ from segue.config.loading import to_yaml
 from segue.errors import InputError
 from segue.store.folder import IMAGES, TABLES
 from segue.store.status import CLIENTS, headline
-from segue.tools.report import figures
-from segue.tools.report.history import History, read_histories
+from segue.tools.report import figures, tables
+from segue.tools.report.history import Curve, History, read_histories
 
 _SIGNATURE = '<!doctype html>\n<meta name="generator" content="Segue report">'
-_MOST_PLOTS, _MOST_PICTURES = 48, 12
+"""The start of every report, by which a file is known to be one."""
+_MOST_PLOTS = 48
+_MOST_CLIENT_PLOTS = 10
+_MOST_PICTURES = 12
+
+
+@dataclass
+class _RunSection:
+    """What page.html shows of one run."""
+
+    label: str
+    colour: str
+    status: str
+    restarts: list[int]
+    stages: tables.Table
+    plots: list[str]
+    timed: bool
+    pictures: list[tuple[str, str]]
+    config: str
 
 
 def write_report(addresses: list[str], out: Path | None) -> Path:
-    """It replaces an earlier report, and no other file."""
+    """Writes the report on some runs, and returns its path. It replaces an earlier report, but no other file.
+
+    Args:
+        addresses: Each is `RUN`, `RUN:stage`, or a folder of runs.
+        out: The file to write. By default it is `report.html` in a single run's folder, and for several runs a file
+            of a name that is still free in the working directory.
+    """
     require("matplotlib")
     runs = read_histories(addresses)
-    path = out or (runs[0].folder.path / "report.html" if len(runs) == 1 else unused(Path("report.html")))
-    if path.exists() and not (path.is_file() and _is_report(path)):
+    path = out or _default_path(runs)
+    if path.exists() and not _is_report(path):
         raise InputError(f"{path} exists and is not a Segue report; name another file with --out")
-    template = Environment(loader=PackageLoader("segue.tools.report", "."), autoescape=True).get_template("page.html")
-    page = template.render(
-        runs=[_details(run, index) for index, run in enumerate(runs)],
-        scores=_scores(runs),
-        differences=_differences(runs),
-        **_plots(runs),
-    )
+    page = _render(runs)
     if not path.parent.is_dir():
         raise InputError(f"there is no folder {path.parent}")
+    # A file name may hold surrogates, which UTF-8 cannot encode.
     write_text(path, f"{_SIGNATURE}\n{page}".encode(errors="replace").decode())
     return path
 
 
+def _default_path(runs: list[History]) -> Path:
+    if len(runs) == 1:
+        return runs[0].folder.path / "report.html"
+    return unused(Path("report.html"))
+
+
 def _is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
         return file.read(len(_SIGNATURE)) == _SIGNATURE.encode()
 
 
-def _number(value: Any) -> str:
-    return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+def _render(runs: list[History]) -> str:
+    names = _curve_names(runs)
+    # The runs share each plot, so stages and restarts can be marked only if they are the same in all of them.
+    first = runs[0]
+    marked = all(run.stage_starts == first.stage_starts and run.restarts == first.restarts for run in runs)
+    environment = Environment(loader=PackageLoader("segue.tools.report", "."), autoescape=True)
+    return environment.get_template("page.html").render(
+        runs=[_run_section(run, index) for index, run in enumerate(runs)],
+        scores=tables.scores(runs),
+        differences=tables.differences(runs),
+        plots=[_comparison_plot(name, runs, marked) for name in names[:_MOST_PLOTS]],
+        left_out=names[_MOST_PLOTS:],
+        marked=marked,
+    )
 
 
-def _headline(scores: dict[str, Any]) -> dict[str, Any]:
-    return {key: scores[key] for key in headline(scores) if isinstance(scores[key], int | float)}
+def _curve_names(runs: list[History]) -> list[str]:
+    """The names to plot: the training loss, then the scores, the learning rate, and the rest of training's values."""
+
+    def order(name: str) -> tuple[bool, int, bool, bool]:
+        return name != "train/loss", tables.name_depth(name), name.startswith(("time/", "train")), name == "lr"
+
+    names = headline(tables.all_keys(run.curves for run in runs))
+    return sorted((name for name in names if not _is_step_timing(name)), key=order)
 
 
-def _scores(runs: list[History]) -> list[list[str]]:
-    rows = [_headline(run.scores) | run.folder.result().get("totals", {}) for run in runs]
-    names = sorted(dict.fromkeys(key for row in rows for key in row), key=lambda key: max(key.count("/"), 1))
-    return [names, *([_number(row.get(name)) for name in names] for row in rows)]
+def _comparison_plot(name: str, runs: list[History], marked: bool) -> str:
+    """A plot with the curve of each run that has logged this name."""
+    lines = [(run.curves[name], index) for index, run in enumerate(runs) if name in run.curves]
+    return figures.curves(name, lines, marked=runs[0] if marked else None)
 
 
-def _differences(runs: list[History]) -> dict[str, list[str]]:
-    flat = [_settings(run.folder.config()) for run in runs]
-    rows = {key: [each.get(key, "") for each in flat] for own in flat for key in own}
-    return {key: values for key, values in rows.items() if len(set(values)) > 1}
+def _run_section(run: History, index: int) -> _RunSection:
+    plots = list(_client_plots(run))
+    pictures: list[tuple[str, str]] = []
+    last_stage = next(reversed(run.stage_starts), None)
+    if last_stage:
+        plots += _matrix_plots(run, last_stage)
+        pictures += _latest_pictures(run.folder.stage(last_stage))
+    timings = _mean_step_timings(run)
+    if timings:
+        plots.append(figures.bars("Where the time goes", timings, "ms per step"))
+    status = run.status["status"]
+    if run.status["error"]:
+        status += f": {run.status['error']}"
+    return _RunSection(
+        label=run.label,
+        colour=figures.colour(index),
+        status=status,
+        restarts=run.restarts,
+        stages=tables.stages(run),
+        plots=plots,
+        timed=bool(timings),
+        pictures=pictures,
+        config=to_yaml(run.folder.config()),
+    )
 
 
-def _settings(config: dict[str, Any]) -> dict[str, str]:
-    """The first stage's settings, and what each later stage changes in them."""
-    stages = {name: dict(_flatten(each)) for name, each in config.get("stages", {"main": config}).items()}
-    first = next(iter(stages.values()))
-    found = {key: value for key, value in first.items() if key not in ("imports", "import_paths")}
-    for name, own in list(stages.items())[1:]:
-        found |= {f"stages.{name}.{key}": own.get(key, "null") for key in first | own if own.get(key) != first.get(key)}
-    return {"stages": ", ".join(stages)} | found
+def _is_step_timing(name: str) -> bool:
+    return name.startswith("time/") and name.endswith("_ms")
 
 
-def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, dict) and value:
-        for key, child in value.items():
-            yield from _flatten(child, f"{path}.{key}" if path else key)
-    else:
-        yield path, str(value)[:200]
+def _mean_step_timings(run: History) -> dict[str, float]:
+    """The mean milliseconds that each part of a step took."""
+    timings = {}
+    for name, curve in run.curves.items():
+        if _is_step_timing(name):
+            part = name.removeprefix("time/").removesuffix("_ms")
+            steps_covered = np.diff(curve.steps, prepend=0).clip(min=1)  # A line covers the steps since the last.
+            timings[part] = float(np.average(curve.values, weights=steps_covered))
+    return timings
 
 
-def _plots(runs: list[History]) -> dict[str, Any]:
-    keys = [key for key in headline(dict.fromkeys(key for run in runs for key in run.curves)) if not _is_time(key)]
-    keys.sort(key=lambda key: (key != "train/loss", max(key.count("/"), 1), key[:5] in ("time/", "train"), key == "lr"))
-    alike = all(run.starts == runs[0].starts and run.restarts == runs[0].restarts for run in runs)
-    plots = [
-        figures.curves(
-            key, [(run.curves[key], i) for i, run in enumerate(runs) if key in run.curves], runs[0] if alike else None
-        )
-        for key in keys[:_MOST_PLOTS]
-    ]
-    return {"plots": plots, "left_out": keys[_MOST_PLOTS:], "marked": alike}
-
-
-def _details(run: History, index: int) -> dict[str, Any]:
-    last = next(reversed(run.starts), None)
-    plots = [*_client_plots(run), *(_tables(run, last) if last else ())]
-    if split := {key[5:-3]: _per_step(*curve) for key, curve in run.curves.items() if _is_time(key)}:
-        plots.append(figures.bars("Where the time goes", split, "ms per step"))
-    stages = run.status["stages"]
-    names = list(dict.fromkeys(key for stage in stages.values() for key in _headline(stage["metrics"])))
-    rows = [
-        [
-            *(name, stage["status"], f"{stage['step']:,}" + (f" of {stage['length']:,}" if stage["length"] else "")),
-            *(_number(_headline(stage["metrics"]).get(key)) for key in names),
-            "{metric} {value:.4g} at step {step}".format(**best) if (best := stage["best"]) else "",
-        ]
-        for name, stage in stages.items()
-    ]
-    return {
-        "label": run.label,
-        "colour": figures.colour(index),
-        "status": run.status["status"] + (f": {run.status['error']}" if run.status["error"] else ""),
-        "restarts": run.restarts,
-        "stages": [["stage", "status", "steps", *names, "best"], *rows],
-        "plots": plots,
-        "timed": bool(split),
-        "pictures": list(_pictures(run.folder.stage(last))) if last else [],
-        "config": to_yaml(run.folder.config()),
-    }
-
-
-def _is_time(key: str) -> bool:
-    return key.startswith("time/") and key.endswith("_ms")
-
-
-def _per_step(steps: np.ndarray, values: np.ndarray) -> float:
-    """Each line stands for the steps since the one before."""
-    return float(np.average(values, weights=np.diff(steps, prepend=0).clip(min=1)))
-
-
-def _tables(run: History, stage: str) -> Iterator[str]:
+def _matrix_plots(run: History, stage: str) -> Iterator[str]:
+    """A plot for each table that the stage's metrics have saved, such as a confusion matrix."""
     classes = run.folder.record(stage)["facts"]["classes"]
-    for split, tables in read_json(run.folder.stage(stage) / TABLES).items():
-        yield from (figures.matrix(f"{split}/{name}", table, classes) for name, table in tables.items())
+    for split, matrices in read_json(run.folder.stage(stage) / TABLES).items():
+        for name, counts in matrices.items():
+            yield figures.matrix(f"{split}/{name}", counts, classes)
 
 
 def _client_plots(run: History) -> Iterator[str]:
-    """For one metric: a plot for each client and model, with a curve for each task."""
-    found: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
-    for key, curve in run.curves.items():
-        model, is_clients, rest = key.partition(CLIENTS)
-        if is_clients:
+    """For one metric of a federation: a plot for each client and model, with a curve for each task."""
+    # The curves by metric, then by the plot's title, then by task.
+    by_metric: dict[str, dict[str, dict[str, Curve]]] = defaultdict(lambda: defaultdict(dict))
+    for name, curve in run.curves.items():
+        if CLIENTS in name:
+            model, _, rest = name.partition(CLIENTS)
             client, task, metric = rest.split("/", 2)
-            found[metric, f"{model} {metric}, client {client}"][task] = curve
-    metric = next((metric for metric, _ in found if not metric.startswith("loss")), "loss")
-    for (_, title), tasks in [entry for entry in found.items() if entry[0][0] == metric][:10]:
-        yield figures.curves(title, [(curve, i) for i, curve in enumerate(tasks.values())], None, list(tasks))
+            by_metric[metric][f"{model} {metric}, client {client}"][task] = curve
+    shown_metric = next((metric for metric in by_metric if not metric.startswith("loss")), "loss")
+    for title, by_task in list(by_metric[shown_metric].items())[:_MOST_CLIENT_PLOTS]:
+        lines = [(curve, index) for index, curve in enumerate(by_task.values())]
+        yield figures.curves(title, lines, marked=None, labels=list(by_task))
 
 
-def _pictures(stage: Path) -> Iterator[tuple[str, str]]:
-    for folder in sorted((stage / IMAGES).glob("*"))[:_MOST_PICTURES]:
-        if files := sorted(folder.glob("step-*.png"), key=lambda file: (len(file.name), file.name)):
-            with Image.open(files[-1]) as image:
-                image.thumbnail((1200, 1200))
-                image.save(content := io.BytesIO(), "WEBP", quality=90)
-            yield f"{unquote(folder.name)} at step {files[-1].stem[5:]}", base64.b64encode(content.getvalue()).decode()
+def _latest_pictures(stage_folder: Path) -> Iterator[tuple[str, str]]:
+    """The last picture that was logged under each name: its caption, and its content as WebP in base 64."""
+    for folder in sorted((stage_folder / IMAGES).glob("*"))[:_MOST_PICTURES]:
+        # Of two step numbers, the one with more digits is the larger.
+        latest = max(folder.glob("step-*.png"), key=lambda file: (len(file.name), file.name), default=None)
+        if latest:
+            step = latest.stem.removeprefix("step-")
+            yield f"{unquote(folder.name)} at step {step}", _thumbnail_base64(latest)
+
+
+def _thumbnail_base64(file: Path) -> str:
+    content = io.BytesIO()
+    with Image.open(file) as image:
+        image.thumbnail((1200, 1200))
+        image.save(content, "WEBP", quality=90)
+    return base64.b64encode(content.getvalue()).decode()
