@@ -7,22 +7,51 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _NOT_THE_USERS = (f"{Path(__file__).parent}/", sysconfig.get_path("stdlib"), "<frozen", "<string>")
+_MAX_LISTED_NAMES = 24
 
 
 class SegueError(Exception):
-    """A failure whose message says all there is to say, so that no traceback is shown."""
+    """A failure that its message fully explains, so the command line shows no traceback. The exit status is 1.
+
+    Args:
+        *args: The message.
+
+    Example:
+        >>> error = SegueError("cannot write runs/first: the disk is full")
+        >>> error.exit_status
+        1
+    """
 
     exit_status = 1
 
 
 class InputError(SegueError):
-    """Something that the user gave is wrong: a file, a folder, an argument."""
+    """Something that the user gave is wrong, such as a file, a folder or an argument. The exit status is 2.
+
+    Args:
+        *args: The message.
+
+    Example:
+        >>> error = InputError("there are no images in data/train")
+        >>> error.exit_status
+        2
+    """
 
     exit_status = 2
 
 
 class ConfigError(InputError):
-    """Everything that is wrong with a config, one problem per entry."""
+    """Everything that is wrong with a config. Its message has one line for each problem.
+
+    Args:
+        *problems: The problems, each with the place where it was written. They are kept as `problems`.
+
+    Example:
+        >>> error = ConfigError("run.yaml:2: unknown key 'lenght'", "run.yaml:1: missing key 'task'")
+        >>> print(error)
+        run.yaml:2: unknown key 'lenght'
+        run.yaml:1: missing key 'task'
+    """
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -33,7 +62,20 @@ class ConfigError(InputError):
 
 
 class Stopped(SystemExit):
-    """The run was saved and stopped before its end. Uncaught, it ends a script with status 75, like the command."""
+    """The run was saved and stopped before its end.
+
+    If it is not caught, it ends a script with status 75, as the command line does.
+
+    Args:
+        reason: Why the run stopped. It is kept as `reason`.
+
+    Example:
+        >>> try:
+        ...     raise Stopped("the time limit was reached")
+        ... except Stopped as stopped:
+        ...     print(stopped.code, stopped.reason)
+        75 the time limit was reached
+    """
 
     def __init__(self, reason: str) -> None:
         super().__init__(75)
@@ -44,17 +86,35 @@ class Stopped(SystemExit):
 
 
 def nearest(name: object, known: Iterable[str], count: int = 3) -> list[str]:
-    by_lower = {option.lower(): option for option in known}
+    """Up to `count` known names that are spelt much like `name`, the closest first. Case does not matter."""
+    by_lower_case = {option.lower(): option for option in known}
     wanted = str(name).lower()[:100]
-    return [by_lower[match] for match in difflib.get_close_matches(wanted, by_lower, count, cutoff=0.6)]
+    matches = difflib.get_close_matches(wanted, by_lower_case, count, cutoff=0.6)
+    return [by_lower_case[match] for match in matches]
 
 
 def suggest(name: object, known: Iterable[str], count: int = 1) -> str:
-    """A sentence to append to a message: the nearest names or, failing that, a short list of all of them."""
+    """A sentence to append to an error message about an unknown name. It starts with a space.
+
+    It gives the nearest known names. If none is near, it lists all of them, and if they are too many, it is empty.
+
+    Args:
+        name: The name that was not found.
+        known: The names that exist.
+        count: At most this many near names are given.
+
+    Example:
+        >>> suggest("trian", ["train", "test"])
+        " Did you mean 'train'?"
+        >>> suggest("dev", ["train", "test"])
+        ' Known: train, test.'
+    """
     options = list(dict.fromkeys(known))
     if matches := nearest(name, options, count):
         return f" Did you mean {' or '.join(map(repr, matches))}?"
-    return f" Known: {', '.join(options)}." if 0 < len(options) <= 24 else ""
+    if 0 < len(options) <= _MAX_LISTED_NAMES:
+        return f" Known: {', '.join(options)}."
+    return ""
 
 
 def is_users(file: str) -> bool:
@@ -66,7 +126,9 @@ def describe(error: BaseException) -> str:
     """An exception from a user's code as text, followed by the frames that are the user's own."""
     if isinstance(error, SegueError):
         return str(error)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-    called_text = "'str' object is not call" in str(error)
-    hint = "To pass an object by name in a config, write {_ref_: module.name}" if called_text else ""
-    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(frames))}{hint}".rstrip()
+    users_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    trace = "".join(traceback.format_list(users_frames))
+    text = f"{type(error).__name__}: {error}\n{trace}"
+    if "'str' object is not call" in str(error):
+        text += "To pass an object by name in a config, write {_ref_: module.name}"
+    return text.rstrip()

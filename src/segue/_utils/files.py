@@ -42,7 +42,7 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, content: Any) -> None:
+def write_json(path: Path, content: object) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
 
 
@@ -60,16 +60,23 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def unused(path: Path) -> Path:
-    """The path itself or, if that is taken, the first free one with a number."""
-    stem, suffix = (path.stem, path.suffix) if path.is_file() else (path.name, "")
-    candidate, number = path, 1
+    """The path itself or, if that is taken, the first free one with a number, such as `report-2.html`."""
+    if path.is_file():
+        stem = path.stem
+        suffix = path.suffix
+    else:
+        stem = path.name
+        suffix = ""
+    candidate = path
+    number = 1
     while candidate.exists():
-        candidate = path.with_name(f"{stem}-{(number := number + 1)}{suffix}")
+        number += 1
+        candidate = path.with_name(f"{stem}-{number}{suffix}")
     return candidate
 
 
 def link(source: Path, target: Path) -> Path:
-    """A second name for a file that never changes. Some file systems have no hard links, and get a copy."""
+    """Give a file that never changes a second name, and return that. Without hard links, the file is copied."""
     with replacing(target) as partial:
         try:
             partial.hardlink_to(source)

@@ -7,25 +7,45 @@ also be `kind:bias` or `type:Conv2d`, and terms combine as in `model.backbone an
 import re
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from torch import nn
 
 from segue.errors import InputError, suggest
 
 
+class _Place(NamedTuple):
+    """A parameter under one of its names. A tied parameter has several places."""
+
+    full_name: str
+    module: nn.Module
+    name: str
+    """Its name within `module`."""
+    parameter: nn.Parameter
+
+
+def _class_names(module: nn.Module) -> list[str]:
+    return [cls.__name__ for cls in type(module).__mro__]
+
+
 def _is_norm(module: nn.Module) -> bool:
-    return any(re.search(r"Norm([123][dD])?$", cls.__name__) for cls in type(module).__mro__)
+    return any(re.search(r"Norm([123][dD])?$", name) for name in _class_names(module))
 
 
-_KINDS: dict[str, Callable[[nn.Module, str, nn.Parameter], bool]] = {
-    "bias": lambda module, name, parameter: "bias" in name.split("_"),
-    "weight": lambda module, name, parameter: "weight" in name.split("_"),
-    "norm": lambda module, name, parameter: _is_norm(module),
-    "1d": lambda module, name, parameter: parameter.ndim <= 1,
-    "vector": lambda module, name, parameter: parameter.ndim == 1,
-    "matrix": lambda module, name, parameter: parameter.ndim == 2,
-    "embedding": lambda module, name, parameter: isinstance(module, nn.Embedding | nn.EmbeddingBag),
-    "depthwise": lambda module, name, parameter: 0 < getattr(module, "groups", 0) == getattr(module, "in_channels", 0),
+def _is_depthwise(module: nn.Module) -> bool:
+    groups = getattr(module, "groups", 0)
+    return groups > 0 and groups == getattr(module, "in_channels", 0)
+
+
+_KINDS: dict[str, Callable[[_Place], bool]] = {
+    "bias": lambda place: "bias" in place.name.split("_"),
+    "weight": lambda place: "weight" in place.name.split("_"),
+    "norm": lambda place: _is_norm(place.module),
+    "1d": lambda place: place.parameter.ndim <= 1,
+    "vector": lambda place: place.parameter.ndim == 1,
+    "matrix": lambda place: place.parameter.ndim == 2,
+    "embedding": lambda place: isinstance(place.module, nn.Embedding | nn.EmbeddingBag),
+    "depthwise": lambda place: _is_depthwise(place.module),
 }
 
 
@@ -35,58 +55,80 @@ def covers(pattern: str, name: str) -> bool:
 
 
 def select(root: nn.Module, patterns: Iterable[str], optional: bool = False) -> dict[str, nn.Parameter]:
-    """The parameters that any pattern matches. A tied one matches by any of its names, and is listed once."""
-    places = [
-        (f"{prefix}.{name}".lstrip("."), module, name, parameter)
-        for prefix, module in root.named_modules(remove_duplicate=False)
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-    ]
+    """The parameters that any pattern matches. A tied parameter matches by any of its names, and is listed once.
 
-    def matching(term: str) -> set[int]:
-        prefix, _, rest = term.partition(":")
-        if term.startswith("not "):
-            return {id(place[3]) for place in places} - matching(term.removeprefix("not ").strip())
-        if prefix == "kind":
-            if rest not in _KINDS:
-                raise InputError(f"unknown kind of parameter {rest!r}.{suggest(rest, _KINDS)}")
-            return {id(place[3]) for place in places if _KINDS[rest](*place[1:])}
-        if prefix == "type":
-            found = {id(each) for module in modules(root, [term], optional).values() for each in module.parameters()}
-        else:
-            found = {id(place[3]) for place in places if covers(term, place[0])}
-        if not found and not optional:
-            names = [name for name, module in root.named_modules() if name and any(True for _ in module.parameters())]
-            raise InputError(
-                f"{term!r} matches no parameter.{_nearest(term, [*names, *(place[0] for place in places)])}"
-            )
-        return found
-
-    chosen: set[int] = set()
+    Unless `optional`, a pattern that matches nothing is an InputError.
+    """
+    places = _places(root)
+    chosen_ids: set[int] = set()
     for pattern in patterns:
-        found = set.intersection(*(matching(term.strip()) for term in pattern.split(" and ")))
-        if not found and not optional:
+        ids_by_term = [_matching_ids(term.strip(), root, places, optional) for term in pattern.split(" and ")]
+        matched_ids = set.intersection(*ids_by_term)
+        if not matched_ids and not optional:
             raise InputError(f"{pattern!r} matches no parameter")
-        chosen |= found
-    return {name: parameter for name, parameter in root.named_parameters() if id(parameter) in chosen}
+        chosen_ids |= matched_ids
+    return {name: parameter for name, parameter in root.named_parameters() if id(parameter) in chosen_ids}
 
 
 def modules(root: nn.Module, patterns: Iterable[str], optional: bool = False) -> dict[str, nn.Module]:
-    """The outermost modules that each pattern matches, in the order of the patterns."""
+    """The outermost modules that each pattern matches, in the order of the patterns.
+
+    Unless `optional`, a pattern that matches nothing is an InputError.
+    """
     chosen: dict[str, nn.Module] = {}
-    everything = {name: module for name, module in root.named_modules() if name}
+    submodules = {name: module for name, module in root.named_modules() if name}
     for pattern in patterns:
         by_type = pattern.startswith("type:")
-        wanted, found = pattern.removeprefix("type:"), ""
-        for name, module in everything.items():
-            labels = [cls.__name__ for cls in type(module).__mro__] if by_type else [name]
-            if any(fnmatchcase(label, wanted) for label in labels) and not (found and name.startswith(f"{found}.")):
-                chosen[found := name] = module
-        if not found and not optional:
-            known = [type(module).__name__ for module in everything.values()] if by_type else list(everything)
-            raise InputError(f"{pattern!r} matches no module.{_nearest(wanted, known)}")
+        wanted = pattern.removeprefix("type:")
+        last_match = None
+        for name, module in submodules.items():
+            if last_match and name.startswith(f"{last_match}."):
+                continue
+            labels = _class_names(module) if by_type else [name]
+            if any(fnmatchcase(label, wanted) for label in labels):
+                chosen[name] = module
+                last_match = name
+        if last_match is None and not optional:
+            known = [type(module).__name__ for module in submodules.values()] if by_type else list(submodules)
+            raise InputError(f"{pattern!r} matches no module.{_suggest_names(wanted, known)}")
     return chosen
 
 
-def _nearest(pattern: str, names: list[str]) -> str:
+def _places(root: nn.Module) -> list[_Place]:
+    places = []
+    for prefix, module in root.named_modules(remove_duplicate=False):
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            full_name = f"{prefix}.{name}".lstrip(".")
+            places.append(_Place(full_name, module, name, parameter))
+    return places
+
+
+def _matching_ids(term: str, root: nn.Module, places: list[_Place], optional: bool) -> set[int]:
+    """The `id` of each parameter that one term of a pattern matches."""
+    if term.startswith("not "):
+        excluded_ids = _matching_ids(term.removeprefix("not ").strip(), root, places, optional)
+        return {id(place.parameter) for place in places} - excluded_ids
+
+    prefix, _, kind = term.partition(":")
+    if prefix == "kind":
+        if kind not in _KINDS:
+            raise InputError(f"unknown kind of parameter {kind!r}.{suggest(kind, _KINDS)}")
+        return {id(place.parameter) for place in places if _KINDS[kind](place)}
+
+    ids: set[int] = set()
+    if prefix == "type":
+        for module in modules(root, [term], optional).values():
+            ids.update(map(id, module.parameters()))
+    else:
+        ids.update(id(place.parameter) for place in places if covers(term, place.full_name))
+    if not ids and not optional:
+        known = [name for name, module in root.named_modules() if name and list(module.parameters())]
+        known += [place.full_name for place in places]
+        raise InputError(f"{term!r} matches no parameter.{_suggest_names(term, known)}")
+    return ids
+
+
+def _suggest_names(pattern: str, names: list[str]) -> str:
     # The usual slip is to leave out `model.`.
-    return suggest(next((name for name in names if covers(f"*.{pattern}", name)), pattern), names, count=3)
+    meant = next((name for name in names if covers(f"*.{pattern}", name)), pattern)
+    return suggest(meant, names, count=3)

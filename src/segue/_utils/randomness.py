@@ -9,7 +9,10 @@ import torch
 
 
 def reseed(seed: int, device: torch.device | None = None) -> None:
-    """`torch.manual_seed` would cost a hundred times as much, because it visits every kind of device."""
+    """Seed the three global generators from a 64-bit seed, and also the device's generator if a device is given.
+
+    `torch.manual_seed` would cost a hundred times as much, because it visits every kind of device.
+    """
     # torch and NumPy run the same algorithm on 32 bits, so one seed for both would correlate their draws.
     torch.default_generator.manual_seed(seed & 0xFFFFFFFF)
     np.random.seed(seed >> 32)
@@ -20,16 +23,17 @@ def reseed(seed: int, device: torch.device | None = None) -> None:
 
 @contextmanager
 def preserved() -> Iterator[None]:
-    """Give the caller's generators back as they were."""
-    python, numpy = random.getstate(), np.random.get_state()
-    mps = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
-    # All of them, since a process moves to its own GPU only once it has joined the others.
-    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    """Restore the state of every global generator when the block ends."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    mps_state = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None
+    # Every GPU's state is kept, since a process moves to its own GPU only once it has joined the others.
+    gpu_count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     try:
-        with torch.random.fork_rng(devices=gpus, device_type="cuda"):
+        with torch.random.fork_rng(devices=range(gpu_count), device_type="cuda"):
             yield
     finally:
-        if mps is not None:
-            torch.mps.set_rng_state(mps)
-        random.setstate(python)
-        np.random.set_state(numpy)
+        if mps_state is not None:
+            torch.mps.set_rng_state(mps_state)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

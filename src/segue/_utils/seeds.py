@@ -6,9 +6,10 @@ _MASK = 2**64 - 1
 
 
 def derive(*parts: int | str) -> int:
-    """A 64-bit seed. Every run's bits depend on this function, so it can never change."""
+    """The 64-bit seed for these parts. Every run's bits depend on this function, so it can never change."""
     text = "\0".join(map(str, parts))
-    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), "little")
+    digest = blake2b(text.encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
 
 
 def nth(seed: int, position: int) -> int:

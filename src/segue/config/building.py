@@ -1,4 +1,4 @@
-"""Specs into objects."""
+"""Building the objects that checked specs describe."""
 
 import copy
 from collections.abc import Callable
@@ -14,37 +14,54 @@ from segue.errors import ConfigError, describe
 
 
 class Builder:
-    """Seeds each constructor by its key path, so that adding one component does not change another's weights."""
+    """Builds specs, and keeps each product in `built` under its key path.
+
+    Each constructor is seeded by its key path, so that adding one component does not change another's weights.
+
+    Args:
+        seed: The seed from which each constructor's seed is derived.
+        reseed: Seeds the global generators. It is called before each constructor.
+        copy_live: Says which of a config's live objects to copy. By default none is copied.
+    """
 
     def __init__(
         self, seed: int, reseed: Callable[[int], None], copy_live: Callable[[Any], bool] | None = None
     ) -> None:
-        self.seed, self.reseed, self.copy_live = seed, reseed, copy_live
+        self.seed = seed
+        self.reseed = reseed
+        self.copy_live = copy_live
         self.built: dict[KeyPath, Any] = {}
-        self._copies: dict[int, Any] = {}
+        self._copies: dict[int, Any] = {}  # One memo for all copies, so that what the originals share stays shared.
 
     def build(self, value: Any, **injected: Any) -> Any:
-        """`injected` arguments reach the outermost factory, if it names them."""
+        """A checked value with every spec in it built. The outermost factory gets those of `injected` that it names."""
         if isinstance(value, Spec):
             if value.kind and KINDS[value.kind].deferred:
-                return lambda **known: self._construct(value, known)
+                return lambda **injected_later: self._construct(value, injected_later)
             return self._construct(value, injected)
         if isinstance(value, AsIs):
-            if value.live and self.copy_live and self.copy_live(value.value):
-                return copy.deepcopy(value.value, self._copies)
-            return (
-                copy.deepcopy(value.value) if isinstance(value.value, dict | list) and not value.live else value.value
-            )
+            return self._unwrap(value)
         if isinstance(value, dict):
             return {key: self.build(child) for key, child in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(self.build(child) for child in value)
         return value
 
+    def _unwrap(self, as_is: AsIs) -> Any:
+        value = as_is.value
+        if as_is.live:
+            if self.copy_live and self.copy_live(value):
+                return copy.deepcopy(value, self._copies)
+            return value
+        if isinstance(value, dict | list):
+            return copy.deepcopy(value)  # A factory may change what it is given.
+        return value
+
     def _construct(self, spec: Spec, injected: dict[str, Any]) -> Any:
-        arguments = self.build(spec.arguments)
-        named = signature_of(spec.receiver).parameters
-        arguments = {name: value for name, value in injected.items() if name in named} | arguments
+        configured = self.build(spec.arguments)
+        parameters = signature_of(spec.receiver).parameters
+        accepted = {name: value for name, value in injected.items() if name in parameters}
+        arguments = accepted | configured
         self.reseed(derive(self.seed, "build", dotted(spec.path)))
         try:
             if spec.partial or spec.bound:
@@ -54,7 +71,7 @@ class Builder:
             else:
                 product = call(spec.factory, arguments)
         except ConfigError:
-            raise  # From a deferred part, with its own place.
+            raise  # It comes from a deferred component inside this one, and already says where.
         except Exception as error:
             label = spec.name or spec.factory.__name__
             raise ConfigError(spec.origin.problem(spec.path, f"building {label} failed: {describe(error)}")) from error

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 _MODULE = "torch.nn.modules.module.Module"
 
 
 @dataclass(frozen=True)
 class Kind:
+    """How Segue treats the components of one kind."""
+
     about: str
     base: str | None = None
     """An argument annotated with this class, as `qualified_name` gives it, expects a component of this kind."""
@@ -16,7 +19,7 @@ class Kind:
     called_with: int = 0
     """A plain function that leaves this many arguments open is the component itself, and not its factory."""
     deferred: bool = False
-    """The component that takes one of these gets a function, and calls it with the injected arguments."""
+    """The component's owner builds it: the owner gets a function, and calls that with the injected arguments."""
     checkpointed: bool = False
     """A component of this kind is checkpointed if it has a `state_dict`, wherever in the config it stands."""
 
@@ -64,135 +67,249 @@ PLUGINS = {
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 
-# Per kind and module: "name=attribute", where further names before the "=" are aliases.
-_BUILT_IN = {
-    "experiment": {"recipes": " ".join(f"{path.stem}={path.stem}" for path in sorted(RECIPES.glob("*.yaml")))},
+BUILT_IN: dict[str, dict[str, str]] = {
+    "experiment": {path.stem: f"segue.recipes:{path.stem}" for path in sorted(RECIPES.glob("*.yaml"))},
     "task": {
-        "parts.supervised": "supervised=Supervised classification,video_classification=Classification",
-        "jobs.flow.task": "flow=Flow",
-        "jobs.radiance.task": "radiance=Radiance",
-        "jobs.vision.reid.task": "reid=ReId",
-        "jobs.vision.segmentation.task": "segmentation=Segmentation",
-        "jobs.language.task": "language_model=LanguageModel",
+        "supervised": "segue.parts.supervised:Supervised",
+        "classification": "segue.parts.supervised:Classification",
+        "video_classification": "segue.parts.supervised:Classification",
+        "flow": "segue.jobs.flow.task:Flow",
+        "radiance": "segue.jobs.radiance.task:Radiance",
+        "reid": "segue.jobs.vision.reid.task:ReId",
+        "segmentation": "segue.jobs.vision.segmentation.task:Segmentation",
+        "language_model": "segue.jobs.language.task:LanguageModel",
     },
     "model": {
-        "parts.models": "mlp=MLP convnet=ConvNet",
-        "jobs.vision.models.composed": "composed=Composed",
-        "jobs.flow.network": "flow/pyramid=Pyramid",
-        "jobs.radiance.field": "radiance/grid=Grid",
-        "jobs.language.causal_lm": "causal_lm=causal_lm",
+        "mlp": "segue.parts.models:MLP",
+        "convnet": "segue.parts.models:ConvNet",
+        "composed": "segue.jobs.vision.models.composed:Composed",
+        "flow/pyramid": "segue.jobs.flow.network:Pyramid",
+        "radiance/grid": "segue.jobs.radiance.field:Grid",
+        "causal_lm": "segue.jobs.language.causal_lm:causal_lm",
     },
-    "backbone": {"jobs.vision.models.backbones": "convnet=ConvNet resnet=ResNet timm=Timm torchvision=Torchvision"},
-    "decoder": {"jobs.vision.models.decoders": "fpn=FPN aspp=ASPP unet=UNet"},
-    "head": {"jobs.vision.models.heads": "classification=Classification segmentation=Segmentation embedding=Embedding"},
+    "backbone": {
+        "convnet": "segue.jobs.vision.models.backbones:ConvNet",
+        "resnet": "segue.jobs.vision.models.backbones:ResNet",
+        "timm": "segue.jobs.vision.models.backbones:Timm",
+        "torchvision": "segue.jobs.vision.models.backbones:Torchvision",
+    },
+    "decoder": {
+        "fpn": "segue.jobs.vision.models.decoders:FPN",
+        "aspp": "segue.jobs.vision.models.decoders:ASPP",
+        "unet": "segue.jobs.vision.models.decoders:UNet",
+    },
+    "head": {
+        "classification": "segue.jobs.vision.models.heads:Classification",
+        "segmentation": "segue.jobs.vision.models.heads:Segmentation",
+        "embedding": "segue.jobs.vision.models.heads:Embedding",
+    },
+    "loss": {},
     "metric": {
-        "parts.accuracy": "accuracy=accuracy",
-        "jobs.vision.reid.ranking": "ranking=ranking",
-        "jobs.flow.task": "flow/epe=EndPointError flow/outliers=Outliers",
-        "jobs.vision.segmentation.iou": "miou=MeanIoU",
+        "accuracy": "segue.parts.accuracy:accuracy",
+        "ranking": "segue.jobs.vision.reid.ranking:ranking",
+        "flow/epe": "segue.jobs.flow.task:EndPointError",
+        "flow/outliers": "segue.jobs.flow.task:Outliers",
+        "miou": "segue.jobs.vision.segmentation.iou:MeanIoU",
     },
     "dataset": {
-        "jobs.vision.datasets.small_images": "digits=Digits mnist=MNIST fashion_mnist=FashionMNIST",
-        "parts.datasets.arrays": "arrays=Arrays",
-        "jobs.vision.datasets.image_folder": "image_folder=ImageFolder",
-        "jobs.vision.datasets.image_masks": "image_masks=ImageMasks",
-        "jobs.vision.datasets.clip_folder": "clip_folder=ClipFolder",
-        "jobs.flow.datasets": "flow/pairs=pairs flow/chairs=flying_chairs flow/things=flying_things flow/sintel=sintel "
-        "flow/kitti=kitti flow/middlebury=middlebury",
-        "jobs.flow.generated": "flow/shapes=FlyingShapes",
-        "jobs.radiance.datasets": "radiance/rays=Rays radiance/views=Views",
-        "jobs.language.text": "text=Text",
-        "jobs.vision.datasets.shapes": "shapes=Shapes moving_shapes=MovingShapes",
-        "parts.datasets.combined": "concat=Concat repeat=Repeat mixture=Mixture only_classes=OnlyClasses",
-        "jobs.vision.reid.datasets": "market1501=Market1501 reid_tasks=ReIdTasks omniglot=Omniglot",
+        "digits": "segue.jobs.vision.datasets.small_images:Digits",
+        "mnist": "segue.jobs.vision.datasets.small_images:MNIST",
+        "fashion_mnist": "segue.jobs.vision.datasets.small_images:FashionMNIST",
+        "arrays": "segue.parts.datasets.arrays:Arrays",
+        "image_folder": "segue.jobs.vision.datasets.image_folder:ImageFolder",
+        "image_masks": "segue.jobs.vision.datasets.image_masks:ImageMasks",
+        "clip_folder": "segue.jobs.vision.datasets.clip_folder:ClipFolder",
+        "flow/pairs": "segue.jobs.flow.datasets:pairs",
+        "flow/chairs": "segue.jobs.flow.datasets:flying_chairs",
+        "flow/things": "segue.jobs.flow.datasets:flying_things",
+        "flow/sintel": "segue.jobs.flow.datasets:sintel",
+        "flow/kitti": "segue.jobs.flow.datasets:kitti",
+        "flow/middlebury": "segue.jobs.flow.datasets:middlebury",
+        "flow/shapes": "segue.jobs.flow.generated:FlyingShapes",
+        "radiance/rays": "segue.jobs.radiance.datasets:Rays",
+        "radiance/views": "segue.jobs.radiance.datasets:Views",
+        "text": "segue.jobs.language.text:Text",
+        "shapes": "segue.jobs.vision.datasets.shapes:Shapes",
+        "moving_shapes": "segue.jobs.vision.datasets.shapes:MovingShapes",
+        "concat": "segue.parts.datasets.combined:Concat",
+        "repeat": "segue.parts.datasets.combined:Repeat",
+        "mixture": "segue.parts.datasets.combined:Mixture",
+        "only_classes": "segue.parts.datasets.combined:OnlyClasses",
+        "market1501": "segue.jobs.vision.reid.datasets:Market1501",
+        "reid_tasks": "segue.jobs.vision.reid.datasets:ReIdTasks",
+        "omniglot": "segue.jobs.vision.reid.datasets:Omniglot",
     },
     "sampler": {
-        "data.samplers": "shuffled=Shuffled sequential=Sequential weighted=Weighted "
-        "class_balanced=ClassBalanced identities,pk=Identities grouped=Grouped "
-        "repeated_augmentation=RepeatedAugmentation"
+        "shuffled": "segue.data.samplers:Shuffled",
+        "sequential": "segue.data.samplers:Sequential",
+        "weighted": "segue.data.samplers:Weighted",
+        "class_balanced": "segue.data.samplers:ClassBalanced",
+        "identities": "segue.data.samplers:Identities",
+        "pk": "segue.data.samplers:Identities",
+        "grouped": "segue.data.samplers:Grouped",
+        "repeated_augmentation": "segue.data.samplers:RepeatedAugmentation",
     },
     "transform": {
-        "jobs.vision.transforms.geometry": "random_flip=RandomFlip random_crop=RandomCrop random_resized_crop=RandomResizedCrop",
-        "jobs.vision.transforms.colour": "normalize,normalise=Normalize color_jitter,colour_jitter=ColorJitter "
-        "random_erasing=RandomErasing",
-        "jobs.vision.transforms.mixing": "mixup=MixUp cutmix=CutMix",
-        "jobs.flow.transforms": "flow/crop=crop flow/flip=flip flow/scale=scale",
-        "parts.transforms": "pick=pick",
+        "random_flip": "segue.jobs.vision.transforms.geometry:RandomFlip",
+        "random_crop": "segue.jobs.vision.transforms.geometry:RandomCrop",
+        "random_resized_crop": "segue.jobs.vision.transforms.geometry:RandomResizedCrop",
+        "normalize": "segue.jobs.vision.transforms.colour:Normalize",
+        "normalise": "segue.jobs.vision.transforms.colour:Normalize",
+        "color_jitter": "segue.jobs.vision.transforms.colour:ColorJitter",
+        "colour_jitter": "segue.jobs.vision.transforms.colour:ColorJitter",
+        "random_erasing": "segue.jobs.vision.transforms.colour:RandomErasing",
+        "mixup": "segue.jobs.vision.transforms.mixing:MixUp",
+        "cutmix": "segue.jobs.vision.transforms.mixing:CutMix",
+        "flow/crop": "segue.jobs.flow.transforms:crop",
+        "flow/flip": "segue.jobs.flow.transforms:flip",
+        "flow/scale": "segue.jobs.flow.transforms:scale",
+        "pick": "segue.parts.transforms:pick",
     },
-    "gradient_transform": {"parts.clipping": "clip_norm=clip_norm clip_value=clip_value"},
+    "optimizer": {},
+    "gradient_transform": {
+        "clip_norm": "segue.parts.clipping:clip_norm",
+        "clip_value": "segue.parts.clipping:clip_value",
+    },
     "schedule": {
-        "parts.schedules.curves": "constant=Constant linear=Linear step=Step multistep=MultiStep exponential=Exponential "
-        "polynomial=Polynomial cosine=Cosine cosine_restarts=CosineRestarts one_cycle=OneCycle "
-        "warmup_stable_decay,wsd=WarmupStableDecay chain=Chain product=Product",
-        "parts.schedules.fixed_step": "fixed_step=FixedStep "
-        + " ".join(
-            f"S_{preset}{half}=S_{preset}{half}"
-            for preset in (
-                *("pretrain", "short", "long", "fine", "fine_sd", "refinement", "none"),
-                *("experimental", "experimental_init_phase", "experimental_second_phase"),
-            )
-            for half in ("", "_half")
-        ),
-        "parts.schedules.plateau": "plateau,reduce_on_plateau=Plateau",
+        "constant": "segue.parts.schedules.curves:Constant",
+        "linear": "segue.parts.schedules.curves:Linear",
+        "step": "segue.parts.schedules.curves:Step",
+        "multistep": "segue.parts.schedules.curves:MultiStep",
+        "exponential": "segue.parts.schedules.curves:Exponential",
+        "polynomial": "segue.parts.schedules.curves:Polynomial",
+        "cosine": "segue.parts.schedules.curves:Cosine",
+        "cosine_restarts": "segue.parts.schedules.curves:CosineRestarts",
+        "one_cycle": "segue.parts.schedules.curves:OneCycle",
+        "warmup_stable_decay": "segue.parts.schedules.curves:WarmupStableDecay",
+        "wsd": "segue.parts.schedules.curves:WarmupStableDecay",
+        "chain": "segue.parts.schedules.curves:Chain",
+        "product": "segue.parts.schedules.curves:Product",
+        "fixed_step": "segue.parts.schedules.fixed_step:FixedStep",
+        "S_pretrain": "segue.parts.schedules.fixed_step:S_pretrain",
+        "S_pretrain_half": "segue.parts.schedules.fixed_step:S_pretrain_half",
+        "S_short": "segue.parts.schedules.fixed_step:S_short",
+        "S_short_half": "segue.parts.schedules.fixed_step:S_short_half",
+        "S_long": "segue.parts.schedules.fixed_step:S_long",
+        "S_long_half": "segue.parts.schedules.fixed_step:S_long_half",
+        "S_fine": "segue.parts.schedules.fixed_step:S_fine",
+        "S_fine_half": "segue.parts.schedules.fixed_step:S_fine_half",
+        "S_fine_sd": "segue.parts.schedules.fixed_step:S_fine_sd",
+        "S_fine_sd_half": "segue.parts.schedules.fixed_step:S_fine_sd_half",
+        "S_refinement": "segue.parts.schedules.fixed_step:S_refinement",
+        "S_refinement_half": "segue.parts.schedules.fixed_step:S_refinement_half",
+        "S_none": "segue.parts.schedules.fixed_step:S_none",
+        "S_none_half": "segue.parts.schedules.fixed_step:S_none_half",
+        "S_experimental": "segue.parts.schedules.fixed_step:S_experimental",
+        "S_experimental_half": "segue.parts.schedules.fixed_step:S_experimental_half",
+        "S_experimental_init_phase": "segue.parts.schedules.fixed_step:S_experimental_init_phase",
+        "S_experimental_init_phase_half": "segue.parts.schedules.fixed_step:S_experimental_init_phase_half",
+        "S_experimental_second_phase": "segue.parts.schedules.fixed_step:S_experimental_second_phase",
+        "S_experimental_second_phase_half": "segue.parts.schedules.fixed_step:S_experimental_second_phase_half",
+        "plateau": "segue.parts.schedules.plateau:Plateau",
+        "reduce_on_plateau": "segue.parts.schedules.plateau:Plateau",
     },
     "initializer": {
-        "parts.initializers": "constant=constant normal=normal truncated_normal=truncated_normal uniform=uniform "
-        "xavier=xavier kaiming=kaiming orthogonal=orthogonal prior_bias=prior_bias"
+        "constant": "segue.parts.initializers:constant",
+        "normal": "segue.parts.initializers:normal",
+        "truncated_normal": "segue.parts.initializers:truncated_normal",
+        "uniform": "segue.parts.initializers:uniform",
+        "xavier": "segue.parts.initializers:xavier",
+        "kaiming": "segue.parts.initializers:kaiming",
+        "orthogonal": "segue.parts.initializers:orthogonal",
+        "prior_bias": "segue.parts.initializers:prior_bias",
     },
-    "average": {"parts.averages": "ema=ema swa=swa"},
-    "hook": {"parts.hooks.early_stopping": "early_stopping=EarlyStopping", "parts.hooks.profiler": "profiler=Profiler"},
+    "average": {
+        "ema": "segue.parts.averages:ema",
+        "swa": "segue.parts.averages:swa",
+    },
+    "hook": {
+        "early_stopping": "segue.parts.hooks.early_stopping:EarlyStopping",
+        "profiler": "segue.parts.hooks.profiler:Profiler",
+    },
     "logger": {
-        "run.console": "console=Console",
-        "parts.trackers": "tensorboard=TensorBoard wandb=WandB mlflow=MLflow",
+        "console": "segue.run.console:Console",
+        "tensorboard": "segue.parts.trackers:TensorBoard",
+        "wandb": "segue.parts.trackers:WandB",
+        "mlflow": "segue.parts.trackers:MLflow",
     },
-    "visualizer": {"parts.visualizers": "labels=labels", "jobs.vision.segmentation.visualizer": "masks=masks"},
+    "visualizer": {
+        "labels": "segue.parts.visualizers:labels",
+        "masks": "segue.jobs.vision.segmentation.visualizer:masks",
+    },
     "predictor": {
-        "parts.predictors": "outputs=outputs classes=classes",
-        "jobs.vision.segmentation.predictor": "masks=masks",
-        "jobs.language.predictor": "continuation=continuation",
-        "jobs.flow.task": "flow=between_frames",
-        "jobs.radiance.task": "radiance/views=views",
+        "outputs": "segue.parts.predictors:outputs",
+        "classes": "segue.parts.predictors:classes",
+        "masks": "segue.jobs.vision.segmentation.predictor:masks",
+        "continuation": "segue.jobs.language.predictor:continuation",
+        "flow": "segue.jobs.flow.task:between_frames",
+        "radiance/views": "segue.jobs.radiance.task:views",
     },
-    "loop": {"engine.step": "standard=StandardStep"},
-    "partition": {"federated.partitions": "iid=iid dirichlet=dirichlet shards=shards by_key=ByKey"},
+    "loop": {
+        "standard": "segue.engine.step:StandardStep",
+    },
+    "partition": {
+        "iid": "segue.federated.partitions:iid",
+        "dirichlet": "segue.federated.partitions:dirichlet",
+        "shards": "segue.federated.partitions:shards",
+        "by_key": "segue.federated.partitions:ByKey",
+    },
     "federated_method": {
-        "federated.method": "fedavg=FederatedMethod",
-        "federated.methods.fedavg": "fedavgm=FedAvgM fedadam=FedAdam fedbn=FedBN",
-        "federated.methods.local": "local=Local",
-        "federated.methods.fedprox": "fedprox=FedProx",
-        "federated.methods.fedcurv": "fedcurv=FedCurv",
-        "federated.methods.fedweit": "fedweit=FedWeIT",
-        "federated.methods.fedstil": "fedstil=FedSTIL",
+        "fedavg": "segue.federated.method:FederatedMethod",
+        "fedavgm": "segue.federated.methods.fedavg:FedAvgM",
+        "fedadam": "segue.federated.methods.fedavg:FedAdam",
+        "fedbn": "segue.federated.methods.fedavg:FedBN",
+        "local": "segue.federated.methods.local:Local",
+        "fedprox": "segue.federated.methods.fedprox:FedProx",
+        "fedcurv": "segue.federated.methods.fedcurv:FedCurv",
+        "fedweit": "segue.federated.methods.fedweit:FedWeIT",
+        "fedstil": "segue.federated.methods.fedstil:FedSTIL",
     },
     "lifelong": {
-        "lifelong.methods.ewc": "ewc=EWC",
-        "lifelong.methods.mas": "mas=MAS",
-        "lifelong.methods.replay": "replay=Replay",
-        "lifelong.methods.icarl": "icarl=ICaRL",
+        "ewc": "segue.lifelong.methods.ewc:EWC",
+        "mas": "segue.lifelong.methods.mas:MAS",
+        "replay": "segue.lifelong.methods.replay:Replay",
+        "icarl": "segue.lifelong.methods.icarl:ICaRL",
     },
-    "strategy": {"runtime.strategy": "single=Strategy", "runtime.ddp": "ddp=DDP", "runtime.fsdp": "fsdp=FSDP"},
-    "function": {"data.collation": "stack=stack pad=pad ragged=ragged"},
+    "strategy": {
+        "single": "segue.runtime.strategy:Strategy",
+        "ddp": "segue.runtime.ddp:DDP",
+        "fsdp": "segue.runtime.fsdp:FSDP",
+    },
+    "function": {
+        "stack": "segue.data.collation:stack",
+        "pad": "segue.data.collation:pad",
+        "ragged": "segue.data.collation:ragged",
+    },
 }
+"""The built-in components of every kind, each as `"name": "module:attribute"`. To add one, add a line.
 
-BUILT_IN = {
-    kind: {
-        name: f"segue.{module}:{entry.partition('=')[2]}"
-        for module, entries in _BUILT_IN.get(kind, {}).items()
-        for entry in entries.split()
-        for name in entry.partition("=")[0].split(",")
-    }
-    for kind in KINDS
-}
+An alias is a further line with the same target. It must come after the component's first name, because stage identities
+hold the first name.
+"""
 
-# Libraries whose public classes go by their own names, with the base class that marks them.
+
+class Library(NamedTuple):
+    """Where another package keeps its components of one kind. A config can name them without an import path."""
+
+    modules: tuple[str, ...]
+    base: str | None
+    """The name of the class that they inherit from. None for torchvision's models, which their module lists."""
+
+
 LIBRARIES = {
-    "optimizer": (("torch.optim",), "Optimizer"),
-    "loss": (("torch.nn",), "_Loss"),
-    "transform": (("torchvision.transforms.v2",), "Module"),
-    "dataset": (("torchvision.datasets",), "Dataset"),
-    "model": (("torchvision.models",), None),
-    "metric": (
-        tuple(f"torchmetrics{part}" for part in ("", ".classification", ".regression", ".image", ".segmentation")),
-        "Metric",
+    "optimizer": Library(("torch.optim",), base="Optimizer"),
+    "loss": Library(("torch.nn",), base="_Loss"),
+    "transform": Library(("torchvision.transforms.v2",), base="Module"),
+    "dataset": Library(("torchvision.datasets",), base="Dataset"),
+    "model": Library(("torchvision.models",), base=None),
+    "metric": Library(
+        (
+            "torchmetrics",
+            "torchmetrics.classification",
+            "torchmetrics.regression",
+            "torchmetrics.image",
+            "torchmetrics.segmentation",
+        ),
+        base="Metric",
     ),
 }

@@ -1,343 +1,307 @@
-"""Checks a tree against annotations, and every spec in it against its factory, before anything is built."""
+"""Checking every value of a tree against its annotation, before anything is built."""
 
 import dataclasses
 import inspect
 import os
 import re
-from collections.abc import Callable
-from inspect import Parameter
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
-from typing import Annotated, Any, get_args
+from types import NoneType
+from typing import Any, TypeVar
 
 from segue.config import annotations as hints
 from segue.config import registry
-from segue.config.catalog import KINDS
+from segue.config.arguments import INFERRED, ArgumentChecker, is_inferred
+from segue.config.factories import import_or_report, spec_for_type
 from segue.config.nodes import Broken, KeyPath, Node, Opaque, Problems, from_python
 from segue.config.reading import scalar
-from segue.config.signatures import Signature, signature_of
-from segue.config.spec import AsIs, Component, Section, Spec, qualified_name, walk
-from segue.errors import describe, nearest, suggest
+from segue.config.signatures import signature_of
+from segue.config.spec import AsIs, Section, Spec, qualified_name, walk
+from segue.errors import nearest, suggest
 
-INFERRED = ("num_classes", "input_shape", "in_channels")
-"""Arguments that default to what the training data says, in every factory outside the datasets."""
+__all__ = ["INFERRED", "Checker", "is_inferred"]
 
-_ENGINE_KEYS: dict[str | None, dict[str, Any]] = {
-    "task": {"loss_weights": dict[str, float | Annotated[Any, Component("schedule")]]}
-}
-_PLAIN = (str, int, float, bool, type(None), PurePath)
+_PLAIN = (str, int, float, bool, NoneType, PurePath)
 _HOME = re.compile(r"~[\w.-]*/")
 
-
-def is_inferred(name: str, spec: Spec) -> bool:
-    in_data = spec.path[:1] == ("data",) or spec.path[:2] == ("federation", "clients")
-    in_dataset = in_data and not {"metrics", "visualizers", "batch_transforms"} & set(spec.path)
-    if spec.kind and name in KINDS[spec.kind].injected:
-        return False
-    if name == "in_channels":
-        # Inner layers have this argument too, and their input is not the data.
-        return spec.path == ("task", "model")
-    return name in INFERRED and not in_dataset
+SectionType = TypeVar("SectionType", bound=Section)
 
 
 class Checker:
-    """Each method returns the checked value, or `Broken` after adding to `problems`."""
+    """Turns nodes into checked values: plain data, sections and specs.
+
+    A method that finds a mistake adds it to `problems`, and gives `Broken` in the place of the value. The methods share
+    these arguments: `options` are the members of the annotation's union, `path` is the node's key path, and `argument`
+    is the name of the argument or setting that holds the node, which may suggest a kind of component.
+
+    Args:
+        problems: Collects what is wrong.
+        complete: If false, required keys and arguments may be missing, and settings are not tested against each other.
+    """
 
     def __init__(self, problems: Problems, complete: bool = True) -> None:
         self.problems = problems
         self.complete = complete
+        self._arguments = ArgumentChecker(problems, complete, self.check)
 
     def check(self, node: Node, annotation: Any, path: KeyPath, argument: str | None = None) -> Any:
-        value, options = node.value, hints.options(annotation)
-        if value is Broken:
+        """The node's value as the annotation wants it."""
+        options = hints.options(annotation)
+        if node.value is Broken:
             return Broken
-        if isinstance(value, dict):
-            return self.mapping(node, options, path, argument)
-        if isinstance(value, list):
-            return self.sequence(node, options, path, argument)
-        if isinstance(value, _PLAIN):
-            return self.scalar(node, options, path, argument)
-        return self.live(node, options, path, argument)
+        if isinstance(node.value, dict):
+            return self._check_mapping(node, options, path, argument)
+        if isinstance(node.value, list):
+            return self._check_list(node, options, path, argument)
+        if isinstance(node.value, _PLAIN):
+            return self._check_scalar(node, options, path, argument)
+        return self._check_live_object(node, options, path, argument)
 
-    def mismatch(self, node: Node, options: list[Any], path: KeyPath) -> Any:
-        wanted = " or ".join(dict.fromkeys(map(hints.in_words, options)))
-        found = (
-            "a mapping"
-            if isinstance(node.value, dict)
-            else "a list"
-            if isinstance(node.value, list)
-            else repr(node.value)[:80]
-        )
-        hint = ""
-        if isinstance(node.value, str) and not any(map(hints.is_data, [o for o in options if o is not type(None)])):
-            is_list = any(map(hints.is_list, options))
-            hint = (
-                f". Write [{node.value.strip('()')}]"
-                if is_list
-                else ". To pass an object, write {_ref_: its.import.path}"
-            )
-        elif node.value is None and Path in options:
-            hint = ". A lone ~ is null; the home folder is ~/"
-        elif isinstance(node.value, bool) and str in options:
-            hint = ". Text that reads as true or false goes in quotes"
-        return self.problems.add(node.origin, path, f"expected {wanted}, not {found}{hint}")
+    def check_section(self, node: Node, cls: type[SectionType], path: KeyPath) -> SectionType:
+        """A mapping as a section of Segue's own settings. A field that is wrong or missing holds `Broken`."""
+        problems_before = len(self.problems.found)
+        signature = signature_of(cls)
+        fields = {name: parameter for name, parameter in signature.parameters.items() if name != cls.others}
+        # `null` gives a field its default.
+        written = {key: child for key, child in node.value.items() if child.value is not None or key not in fields}
+        if cls.shorthand and "type" in written:
+            # Merging cannot tell a section's lone value from a component's name, and has put it under `type`.
+            lone_value = written.pop("type")
+            written = {cls.shorthand: lone_value, **written}
+        written_fields = {key: child for key, child in written.items() if key in fields}
+        other_entries = {key: child for key, child in written.items() if key not in fields}
 
-    def scalar(self, node: Node, options: list[Any], path: KeyPath, argument: str | None) -> Any:
-        value = _at_home(node.value, Path in options)
+        values: dict[str, Any] = {}
+        misspelt = []
+        if cls.others:
+            annotation = signature.parameters[cls.others].annotation
+            values[cls.others] = self._check_entries(Node(other_entries, node.origin), annotation, path, None)
+        else:
+            for key, child in other_entries.items():
+                self.problems.add(child.origin, path, f"unknown key {key!r}.{suggest(key, fields)}")
+                misspelt.append(str(key))
+        for key, child in written_fields.items():
+            values[key] = self.check(child, fields[key].annotation, (*path, key), key)
+        for name in signature.required:
+            if name not in values:
+                values[name] = Broken
+                if self.complete and not nearest(name, misspelt):
+                    self.problems.add(node.origin, path, f"missing key {name!r}")
+
+        section = cls(**values)
+        section.written = tuple(written_fields)
+        if self.complete and len(self.problems.found) == problems_before and not _holds_broken(values):
+            self._report_conflicts(section, node, path)
+        return section
+
+    def _report_conflicts(self, section: Section, node: Node, path: KeyPath) -> None:
+        for dotted_key, reason in section.conflicts():
+            keys = tuple(dotted_key.split("."))
+            self.problems.add(node.nearest_origin(keys), (*path, *keys), reason)
+
+    def _check_scalar(self, node: Node, options: list[Any], path: KeyPath, argument: str | None) -> Any:
+        value = _expand_home(node.value, is_path=Path in options)
         if any(hints.admits_anything(option) or option is type(value) for option in options):
             return value
         if value is None:
-            return self.mismatch(node, options, path)
+            return self._report_mismatch(node, options, path)
+
         reasons = []
-        typed = scalar(value.strip()) if isinstance(value, str) and value.strip() else value
-        takes_numbers = any(hints.class_of(option) in (int, float) for option in options)
-        # The value's own type comes first, so that 1.0 is a share and 1 a count. Text is the last resort.
-        for option in sorted(options, key=lambda option: (hints.class_of(option) is not type(typed), option is str)):
-            as_written = node.digits and hints.class_of(option) in (str, Path) and not takes_numbers
-            for candidate in (node.digits,) if as_written else (value, typed):
-                try:
-                    if option is not type(None) and not hints.kinds_of(option, argument):
-                        return hints.convert(candidate, option)
-                except ValueError as error:
-                    reasons.append(str(error))
-                except TypeError:
-                    pass
-        if isinstance(value, str) and any(hints.kinds_of(option, argument) for option in options):
-            return self.component(Node({"type": node}, node.origin), options, path, argument)
+        for candidate, option in _conversions_to_try(value, node.digits, options, argument):
+            try:
+                return hints.convert(candidate, option)
+            except ValueError as error:
+                reasons.append(str(error))
+            except TypeError:
+                pass
+        if isinstance(value, str) and _expected_kinds(options, argument):
+            return self._check_component(Node({"type": node}, node.origin), options, path, argument)
         if reasons:
             return self.problems.add(node.origin, path, reasons[0])
-        return self.other_form(node, options, path, argument)
+        return self._check_shorthand(node, options, path, argument)
 
-    def other_form(self, node: Node, options: list[Any], path: KeyPath, argument: str | None) -> Any:
-        """A value that stands for something larger: a section, a tensor, or a list of one."""
+    def _check_shorthand(self, node: Node, options: list[Any], path: KeyPath, argument: str | None) -> Any:
+        """A scalar or a list may stand for something else: a section, a tensor, or a list of one text."""
         for option in options:
             cls = hints.class_of(option)
-            if hints.is_record(option) and (shorthand := getattr(cls, "shorthand", None)):
-                return self.section(Node({shorthand: node}, node.origin), cls, path)
+            if hints.is_record(option) and getattr(cls, "shorthand", None):
+                return self.check_section(Node({cls.shorthand: node}, node.origin), cls, path)
             if qualified_name(cls) == "torch.Tensor" and not isinstance(node.value, str):
-                return self.tensor(node, path)
+                return self._check_tensor(node, path)
             if isinstance(node.value, str) and option == list[str]:
                 return [self.check(node, str, path, argument)]
-        return self.mismatch(node, options, path)
+        return self._report_mismatch(node, options, path)
 
-    def tensor(self, node: Node, path: KeyPath) -> Any:
-        torch = registry.import_object("torch")
+    def _check_tensor(self, node: Node, path: KeyPath) -> AsIs | type[Broken]:
+        torch = registry.import_object("torch")  # The annotation is torch's, so torch is loaded already.
         try:
-            return AsIs(torch.tensor(node.plain(), dtype=torch.get_default_dtype()), node.plain())
+            tensor = torch.tensor(node.plain(), dtype=torch.get_default_dtype())
         except (TypeError, ValueError, OverflowError) as error:
             return self.problems.add(node.origin, path, f"expected numbers for a tensor: {error}")
+        return AsIs(tensor, node.plain())
 
-    def sequence(self, node: Node, options: list[Any], path: KeyPath, argument: str | None) -> Any:
-        lists = [option for option in options if hints.is_list(option) or hints.admits_anything(option)]
-        if not lists:
-            return self.other_form(node, options, path, argument)
+    def _check_list(self, node: Node, options: list[Any], path: KeyPath, argument: str | None) -> Any:
+        list_types = [option for option in options if hints.is_list(option) or hints.admits_anything(option)]
+        if not list_types:
+            return self._check_shorthand(node, options, path, argument)
+        return self._first_that_fits(list_types, lambda option: self._check_items(node, option, path, argument))
 
-        def attempt(option: Any) -> Any:
-            cls, inner = hints.class_of(option), get_args(hints.bare(option))
-            fixed = cls is tuple and inner and inner[-1] is not Ellipsis
-            if fixed and len(inner) != len(node.value):
-                return self.problems.add(node.origin, path, f"expected {len(inner)} items, not {len(node.value)}")
-            items = [
-                self.check(item, inner[index if fixed else 0] if inner else Any, (*path, index), argument)
-                for index, item in enumerate(node.value)
-            ]
-            if cls in (set, frozenset) and all(isinstance(item, _PLAIN) for item in items):
-                return AsIs(cls(items), items)
-            return tuple(items) if cls is tuple else items
+    def _check_items(self, node: Node, annotation: Any, path: KeyPath, argument: str | None) -> Any:
+        cls = hints.class_of(annotation)
+        item_types = hints.type_arguments(annotation)
+        has_fixed_length = cls is tuple and bool(item_types) and item_types[-1] is not Ellipsis
+        if not has_fixed_length:
+            item_type = item_types[0] if item_types else Any
+            item_types = (item_type,) * len(node.value)
+        elif len(item_types) != len(node.value):
+            return self.problems.add(node.origin, path, f"expected {len(item_types)} items, not {len(node.value)}")
 
-        return self.first_that_fits(lists, attempt)
+        items = [self.check(item, item_types[index], (*path, index), argument) for index, item in enumerate(node.value)]
+        if cls in (set, frozenset) and all(isinstance(item, _PLAIN) for item in items):
+            return AsIs(cls(items), items)
+        return tuple(items) if cls is tuple else items
 
-    def mapping(self, node: Node, options: list[Any], path: KeyPath, argument: str | None) -> Any:
+    def _check_mapping(self, node: Node, options: list[Any], path: KeyPath, argument: str | None) -> Any:
         for key in ("_raw_", "_ref_"):
             if key in node.value:
-                if len(node.value) > 1:
-                    return self.problems.add(node.origin, path, f"{key} stands alone in its mapping")
-                content = node.value[key].plain()
-                found = content if key == "_raw_" else self.imported(node, path, registry.import_object, str(content))
-                if isinstance(found, _PLAIN) and key == "_raw_":
-                    return found
-                return Broken if found is Broken else AsIs(found, {key: content})
+                return self._check_as_is(node, key, path)
+
         records = [hints.class_of(option) for option in options if hints.is_record(option)]
         if records and issubclass(records[0], Section):
-            return self.section(node, records[0], path)
-        mappings = [option for option in options if hints.is_mapping(option) or hints.admits_anything(option)]
+            return self.check_section(node, records[0], path)
         if "type" in node.value:
-            if all(option is type(None) or hints.is_mapping_of_parts(option, argument) for option in options):
+            if all(option is NoneType or hints.is_mapping_of_parts(option, argument) for option in options):
                 return self.problems.add(node.origin, path, "each entry here needs a name, as in `name: {type: ...}`")
             if all(map(hints.is_data, options)):
-                return self.mismatch(node, options, path)
-            return self.component(node, options, path, argument)
+                return self._report_mismatch(node, options, path)
+            return self._check_component(node, options, path, argument)
         if records:
-            return self.arguments(node, Spec(None, records[0], None, {}, path, node.origin))
+            spec = Spec(name=None, factory=records[0], kind=None, arguments={}, path=path, origin=node.origin)
+            return self._arguments.fill(spec, node)
+
+        mappings = [option for option in options if hints.is_mapping(option) or hints.admits_anything(option)]
         if mappings:
-            return self.first_that_fits(mappings, lambda option: self.entries(node, option, path, argument))
-        if any(hints.kinds_of(option, argument) for option in options):
+            return self._first_that_fits(mappings, lambda option: self._check_entries(node, option, path, argument))
+        if _expected_kinds(options, argument):
             typo = next((key for key in node.value if nearest(key, ["type"])), None)
             hint = f" Is {typo!r} meant to be it?" if typo else ""
             return self.problems.add(node.origin, path, f"a component needs a `type`.{hint}")
-        return self.mismatch(node, options, path)
+        return self._report_mismatch(node, options, path)
 
-    def entries(self, node: Node, option: Any, path: KeyPath, argument: str | None) -> dict[Any, Any]:
-        key_type, value_type = get_args(hints.bare(option)) if len(get_args(hints.bare(option))) == 2 else (Any, Any)
+    def _check_as_is(self, node: Node, key: str, path: KeyPath) -> Any:
+        """`key` is `_raw_`, for data that is passed on unchecked, or `_ref_`, for the object at an import path."""
+        if len(node.value) > 1:
+            return self.problems.add(node.origin, path, f"{key} stands alone in its mapping")
+        content = node.value[key].plain()
+        if key == "_ref_":
+            value = import_or_report(str(content), registry.import_object, node.origin, path, self.problems)
+        elif isinstance(content, _PLAIN):
+            return content
+        else:
+            value = content
+        return Broken if value is Broken else AsIs(value, {key: content})
+
+    def _check_entries(self, node: Node, annotation: Any, path: KeyPath, argument: str | None) -> dict[Any, Any]:
+        type_arguments = hints.type_arguments(annotation)
+        key_type, value_type = type_arguments if len(type_arguments) == 2 else (Any, Any)
         # `null` removes a named thing, and is a value among plain data.
-        keeps_null = type(None) in hints.options(value_type) or (
-            value_type is Any and not hints.kind_of_argument(argument)
-        )
-        return {
-            self.check(Node(key, child.origin), key_type, path): self.check(child, value_type, (*path, key), argument)
-            for key, child in node.value.items()
-            if child.value is not None or keeps_null
-        }
+        is_plain_data = value_type is Any and not hints.kind_of_argument(argument)
+        keeps_null = is_plain_data or NoneType in hints.options(value_type)
+        entries = {}
+        for key, child in node.value.items():
+            if child.value is not None or keeps_null:
+                checked_key = self.check(Node(key, child.origin), key_type, path)
+                entries[checked_key] = self.check(child, value_type, (*path, key), argument)
+        return entries
 
-    def first_that_fits(self, options: list[Any], attempt: Callable[[Any], Any]) -> Any:
-        found, start = self.problems.found, len(self.problems.found)
-        first: list[str] = []
-        for option in options:
-            result = attempt(option)
-            if len(found) == start:
-                return result
-            first, found[start:] = first or found[start:], []
-        found += first
-        return Broken
+    def _check_component(self, node: Node, options: list[Any], path: KeyPath, argument: str | None) -> Any:
+        expected = list(dict.fromkeys(_expected_kinds(options, argument)))
+        spec = spec_for_type(node.value["type"], expected, path, argument, self.problems)
+        if spec is None:
+            return Broken
+        if "_partial_" in node.value:
+            spec.partial = self.check(node.value["_partial_"], bool, (*path, "_partial_")) is True
+        return self._arguments.fill(spec, node.without("type", "_partial_"))
 
-    def live(self, node: Node, options: list[Any], path: KeyPath, argument: str | None) -> Any:
+    def _check_live_object(self, node: Node, options: list[Any], path: KeyPath, argument: str | None) -> Any:
+        """A config from Python may hold any object. Where a file could say the same, it is checked as if one had."""
         value = node.value.value if isinstance(node.value, Opaque) else node.value
-        kinds = [kind for option in options for kind in hints.kinds_of(option, argument)]
-        if getattr(value, "shape", None) == () and type(value).__module__ == "numpy":
-            return self.scalar(Node(value.item(), node.origin), options, path, argument)
+        kinds = _expected_kinds(options, argument)
+        is_numpy_scalar = getattr(value, "shape", None) == () and type(value).__module__ == "numpy"
+        if is_numpy_scalar:
+            return self._check_scalar(Node(value.item(), node.origin), options, path, argument)
         if isinstance(value, range):
-            value = [Node(item, node.origin) for item in value]
-            return self.sequence(Node(value, node.origin), options, path, argument)
+            items = [Node(item, node.origin) for item in value]
+            return self._check_list(Node(items, node.origin), options, path, argument)
         if kinds and (isinstance(value, type) or inspect.isfunction(value)):
-            return self.component(Node({"type": node}, node.origin), options, path, argument)
+            return self._check_component(Node({"type": node}, node.origin), options, path, argument)
         if dataclasses.is_dataclass(value) and any(registry.find(kind, type(value)) for kind in kinds):
-            fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.init}
-            return self.component(from_python({"type": type(value), **fields}, node.origin), options, path, argument)
-        if all(hints.is_data(option) or hints.is_record(option) for option in options) and not any(
-            isinstance(value, hints.class_of(option)) for option in options if hints.is_record(option)
-        ):
-            return self.mismatch(node, options, path)
+            # The value is an instance of a config class, under which a factory is registered.
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
+            component = from_python({"type": type(value), **fields}, node.origin)
+            return self._check_component(component, options, path, argument)
+        if not _may_take_object(options, value):
+            return self._report_mismatch(node, options, path)
         if kinds == ["optimizer"] and not callable(value):
             return self.problems.add(node.origin, path, "Segue builds the optimizer; pass its class or a partial of it")
         return AsIs(value, f"<live {qualified_name(value)}>", live=True)
 
-    def section(self, node: Node, cls: Any, path: KeyPath) -> Any:
-        parameters = dict(signature_of(cls).parameters)
-        others = parameters.pop(cls.others) if cls.others else None
-        given = {key: child for key, child in node.value.items() if child.value is not None or key not in parameters}
-        if cls.shorthand and "type" in given:  # Merging takes a lone name for a component's.
-            given = {cls.shorthand: given.pop("type"), **given}
-        start = len(self.problems.found)
-        values: dict[str, Any] = {}
-        if others:
-            rest = Node({key: given.pop(key) for key in list(given) if key not in parameters}, node.origin)
-            values[others.name] = self.entries(rest, others.annotation, path, None)
-        self.refuse_unknown(given, Signature(parameters), path, "key", "")
-        for key, child in given.items():
-            if key in parameters:
-                values[key] = self.check(child, parameters[key].annotation, (*path, key), key)
-        for name in Signature(parameters).required:
-            if name not in values:
-                values[name] = Broken
-                if self.complete and not nearest(name, [str(key) for key in given if key not in parameters]):
-                    self.problems.add(node.origin, path, f"missing key {name!r}")
-        section = cls(**values)
-        section.written = tuple(key for key in given if key in parameters)
-        inside = (each for value in values.values() for _, each in walk(value))
-        if self.complete and len(self.problems.found) == start and not any(each is Broken for each in inside):
-            for key, reason in section.conflicts():
-                where = tuple(key.split("."))
-                self.problems.add(node.nearest_origin(where), (*path, *where), reason)
-        return section
+    def _first_that_fits(self, options: list[Any], check_as: Callable[[Any], Any]) -> Any:
+        """The result for the first option that causes no problem. If all do, only the first's problems are kept."""
+        reported = self.problems.found
+        count_before = len(reported)
+        first_problems: list[str] = []
+        for option in options:
+            result = check_as(option)
+            if len(reported) == count_before:
+                return result
+            if not first_problems:
+                first_problems = reported[count_before:]
+            del reported[count_before:]
+        reported.extend(first_problems)
+        return Broken
 
-    def component(self, node: Node, options: list[Any], path: KeyPath, argument: str | None) -> Any:
-        named = node.value["type"]
-        expected = list(dict.fromkeys(kind for option in options for kind in hints.kinds_of(option, argument)))
-        if named.value is Broken:
-            return Broken
-        if isinstance(named.value, str):
-            found = self.imported(named, path, lambda name: _find(name, expected, argument), named.value)
-        elif callable(named.value):
-            found = named.value, next(iter(expected), None)
+    def _report_mismatch(self, node: Node, options: list[Any], path: KeyPath) -> type[Broken]:
+        expected = " or ".join(dict.fromkeys(map(hints.in_words, options)))
+        message = f"expected {expected}, not {_value_in_words(node.value)}"
+        if advice := _mismatch_advice(node.value, options):
+            message += f". {advice}"
+        return self.problems.add(node.origin, path, message)
+
+
+def _expected_kinds(options: list[Any], argument: str | None) -> list[str]:
+    """The kinds of component that the options ask for. A kind is repeated if several options ask for it."""
+    kinds = []
+    for option in options:
+        kinds += hints.kinds_of(option, argument)
+    return kinds
+
+
+def _conversions_to_try(
+    value: object, digits: str | None, options: list[Any], argument: str | None
+) -> Iterator[tuple[object, Any]]:
+    """Pairs of a reading of the scalar and an option to convert it to, the best first."""
+    unquoted = value
+    if isinstance(value, str) and value.strip():
+        unquoted = scalar(value.strip())
+    takes_numbers = any(hints.class_of(option) in (int, float) for option in options)
+
+    def preference(option: Any) -> tuple[bool, bool]:
+        # The value's own type comes first, so that 1.0 is a share and 1 a count. Text is the last resort.
+        return hints.class_of(option) is not type(unquoted), option is str
+
+    for option in sorted(options, key=preference):
+        if option is NoneType or hints.kinds_of(option, argument):
+            continue
+        if digits and hints.class_of(option) in (str, Path) and not takes_numbers:
+            yield digits, option  # As text, `007` keeps its zeros.
         else:
-            found = self.problems.add(named.origin, path, f"`type` is a component's name, not {named.plain()!r}")
-        if found is Broken:
-            return Broken
-        factory, kind = found
-        if not callable(factory):
-            return self.problems.add(named.origin, path, f"{named.value} cannot be called; pass it with _ref_")
-        name = named.value if isinstance(named.value, str) else qualified_name(factory)
-        spec = Spec(name, factory, kind, {}, path, named.origin)
-        if kind and isinstance(factory, type) and (dispatched := registry.find(kind, factory)):
-            spec.factory, spec.config_class = dispatched, factory
-        if "_partial_" in node.value:
-            spec.partial = self.check(node.value["_partial_"], bool, (*path, "_partial_")) is True
-        return self.arguments(node.without("type", "_partial_"), spec)
-
-    def imported(self, node: Node, path: KeyPath, find: Callable[[str], Any], name: str) -> Any:
-        try:
-            return find(name)
-        except registry.UnknownName as error:
-            return self.problems.add(node.origin, path, str(error))
-        except Exception as error:
-            return self.problems.add(node.origin, path, f"importing {name} failed: {describe(error)}")
-
-    def arguments(self, node: Node, spec: Spec) -> Spec:
-        signature, kind = signature_of(spec.receiver), KINDS.get(spec.kind or "")
-        label = spec.name or spec.factory.__name__
-        injected = list(kind.injected) if kind and not spec.partial else []
-        if spec.kind == "optimizer" and injected and signature.parameters:
-            injected = [next(iter(signature.parameters))]
-        given = dict(node.value)
-        for key in [key for key in given if key in injected]:
-            self.problems.add(given.pop(key).origin, spec.path, f"{key!r} is passed to {label} by Segue; remove it")
-        for key, annotation in _ENGINE_KEYS.get(spec.kind, {}).items():
-            if key in given and key not in signature.parameters and (child := given.pop(key)).value is not None:
-                spec.extras[key] = self.check(child, annotation, (*spec.path, key))
-        offered = Signature({k: v for k, v in signature.parameters.items() if k not in injected}, signature.open)
-        self.refuse_unknown(given, offered, spec.path, "argument", f" for {label}")
-        for key, child in given.items():
-            if key in signature.parameters or signature.open:
-                spec.arguments[key] = self.argument(child, signature.parameters.get(key), (*spec.path, key))
-        unfilled = [name for name in offered.required if name not in given and not is_inferred(name, spec)]
-        if kind and kind.called_with and not isinstance(spec.factory, type) and not spec.partial:
-            leading = list(signature.parameters)[: kind.called_with]
-            spec.bound = len(leading) == kind.called_with and unfilled[: kind.called_with] == leading
-            unfilled = unfilled[kind.called_with :] if spec.bound else unfilled
-            unfilled = [name for name in unfilled if not (spec.bound and name == "rows")]
-        if "optimizer" in unfilled and spec.kind == "schedule":
-            reason = "a schedule is a function of progress, so torch's schedulers do not apply"
-            self.problems.add(spec.origin, spec.path, f"{reason}; `segue list schedule` names their counterparts")
-            return spec
-        misspelt = [str(key) for key in given if key not in signature.parameters]
-        for name in unfilled:
-            if self.complete and not spec.partial and not nearest(name, misspelt):
-                self.problems.add(spec.origin, spec.path, f"missing argument {name!r} for {label}")
-        return spec
-
-    def argument(self, node: Node, parameter: Parameter | None, path: KeyPath) -> Any:
-        annotation, default = (parameter.annotation, parameter.default) if parameter else (Any, Parameter.empty)
-        if node.value is None and default is None:
-            return None
-        if annotation is Any and isinstance(node.value, str) and isinstance(default, int | float):
-            # Without an annotation, the default shows that "no" or "0.1" is not meant as text.
-            for likely in (bool,) if isinstance(default, bool) else (type(default), float):
-                try:
-                    return hints.convert(node.value, likely)
-                except TypeError:
-                    pass
-        checked = self.check(node, annotation, path, str(path[-1]))
-        return tuple(checked) if isinstance(default, tuple) and isinstance(checked, list) else checked
-
-    def refuse_unknown(self, given: dict[Any, Node], signature: Signature, path: KeyPath, noun: str, of: str) -> None:
-        for key, child in given.items():
-            if key not in signature.parameters and not (signature.open and isinstance(key, str)):
-                self.problems.add(
-                    child.origin, path, f"unknown {noun} {key!r}{of}.{suggest(key, signature.parameters)}"
-                )
+            yield value, option
+            yield unquoted, option
 
 
-def _at_home(value: Any, is_path: bool) -> Any:
-    """Expands `~`. In text that may be no path, only with a slash after it."""
+def _expand_home(value: object, is_path: bool) -> object:
+    """Expand a leading `~`. In text that need not be a path, a slash must follow it."""
     if isinstance(value, Path):
         return Path(os.path.expanduser(value))
     if isinstance(value, str) and (_HOME.match(value) or (is_path and value == "~")):
@@ -345,25 +309,38 @@ def _at_home(value: Any, is_path: bool) -> Any:
     return value
 
 
-def _find(name: str, expected: list[str], argument: str | None) -> tuple[Any, str | None]:
-    """A name's factory and kind. Where nothing says which kind is meant, any will do if only one has the name."""
-    if name.partition(":")[0] in KINDS and ":" in name:
-        kind, _, name = name.partition(":")
-        return registry.lookup(kind, name), kind
-    hinted = hints.kind_of_argument(argument)
-    likely = expected or ([hinted] if hinted else [])
-    for kind in likely:
-        if found := registry.find(kind, name):
-            return found, kind
-    if not expected and (
-        kinds := [kind for kind in KINDS if name in registry.names(kind) and not KINDS[kind].deferred]
-    ):
-        if len(kinds) > 1:
-            raise registry.UnknownName(f"{name!r} is ambiguous here; write {' or '.join(f'{k}:{name}' for k in kinds)}")
-        return registry.find(kinds[0], name), kinds[0]
-    if "." in name:
-        return registry.import_object(name), next(iter(likely), None)
-    for kind in expected or [*likely, *KINDS]:
-        if found := registry.find_in_library(kind, name):
-            return found, kind
-    raise registry.UnknownName(registry.explain_miss(likely[:1] if hinted in likely else likely or list(KINDS), name))
+def _may_take_object(options: list[Any], value: object) -> bool:
+    """Whether a live object may fit. It cannot where only plain data or records of other classes are expected."""
+    for option in options:
+        if hints.is_record(option):
+            if isinstance(value, hints.class_of(option)):
+                return True
+        elif not hints.is_data(option):
+            return True
+    return False
+
+
+def _holds_broken(value: object) -> bool:
+    return any(inner is Broken for _, inner in walk(value))
+
+
+def _value_in_words(value: object) -> str:
+    if isinstance(value, dict):
+        return "a mapping"
+    if isinstance(value, list):
+        return "a list"
+    return repr(value)[:80]
+
+
+def _mismatch_advice(value: object, options: list[Any]) -> str | None:
+    """How to write what was probably meant, if the mistake is a common one."""
+    takes_data = any(hints.is_data(option) for option in options if option is not NoneType)
+    if isinstance(value, str) and not takes_data:
+        if any(map(hints.is_list, options)):
+            return f"Write [{value.strip('()')}]"
+        return "To pass an object, write {_ref_: its.import.path}"
+    if value is None and Path in options:
+        return "A lone ~ is null; the home folder is ~/"
+    if isinstance(value, bool) and str in options:
+        return "Text that reads as true or false goes in quotes"
+    return None

@@ -10,6 +10,7 @@ from segue.config.nodes import Node, Problems
 from segue.errors import describe, suggest
 
 _config_folders: set[Path] = set()
+"""The folders that are on the import path only because a config put them there."""
 
 
 def add_folders(folders: list[Path]) -> None:
@@ -23,26 +24,43 @@ def add_folders(folders: list[Path]) -> None:
 
 
 def import_modules(modules: list[Node], folders: list[Path], problems: Problems) -> None:
+    """Import the modules that a config lists. For a missing module, a file in `folders` may be suggested."""
     for module in modules:
         try:
             importlib.import_module(module.value)
         except Exception as error:
-            if isinstance(error, ModuleNotFoundError) and f"{module.value}.".startswith(f"{error.name}."):
-                beside = [file.stem for folder in folders for file in folder.glob("*.py")]
-                message = f"there is no module named {module.value!r}.{suggest(module.value, beside)}"
-            else:
-                message = f"importing {module.value} failed: {describe(error)}"
-            problems.add(module.origin, ("imports",), message)
+            problems.add(module.origin, ("imports",), _explain_failure(module.value, error, folders))
+
+
+def _explain_failure(module: str, error: Exception, folders: list[Path]) -> str:
+    # What is missing may be the module or a package above it, or else something that the module imports.
+    is_missing = isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}.")
+    if not is_missing:
+        return f"importing {module} failed: {describe(error)}"
+    known = []
+    for folder in folders:
+        known += [file.stem for file in folder.glob("*.py")]
+    return f"there is no module named {module!r}.{suggest(module, known)}"
 
 
 def _unload_namesakes(folder: Path, in_use: list[Path]) -> None:
-    """Two configs may each have a `my_parts` beside them, and each must get its own."""
-    others = _config_folders.difference(in_use)
-    if not others:
+    """Unload the modules from other configs' folders that have the same name as a module in this folder.
+
+    Two configs may each have a `my_parts` beside them, and each must get its own.
+    """
+    other_folders = _config_folders.difference(in_use)
+    if not other_folders:
         return
-    own = {path.stem for path in folder.glob("*.py")} | {path.parent.name for path in folder.glob("*/__init__.py")}
-    for name in [name for name in sys.modules if name.partition(".")[0] in own] if own else ():
-        file, top = getattr(sys.modules[name], "__file__", None), name.partition(".")[0]
-        if isinstance(file, str) and file.startswith(tuple(f"{other}{os.sep}{top}" for other in others)):
+    names_here = {path.stem for path in folder.glob("*.py")}
+    names_here |= {path.parent.name for path in folder.glob("*/__init__.py")}
+    if not names_here:
+        return
+    for name in list(sys.modules):
+        package = name.partition(".")[0]
+        if package not in names_here:
+            continue
+        file = getattr(sys.modules[name], "__file__", None)
+        other_places = tuple(f"{other_folder}{os.sep}{package}" for other_folder in other_folders)
+        if isinstance(file, str) and file.startswith(other_places):
             registry.forget(name)
             del sys.modules[name]

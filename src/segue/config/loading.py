@@ -1,4 +1,4 @@
-"""The way from a source and its overrides to checked stages."""
+"""Loading a config, from a source and its overrides to checked stages, and writing the result as YAML."""
 
 import io
 import os
@@ -17,7 +17,7 @@ from segue.config import importing, layers
 from segue.config.building import Builder
 from segue.config.catalog import RECIPES
 from segue.config.checking import Checker
-from segue.config.clients import with_whole_clients
+from segue.config.clients import interpolate_with_clients
 from segue.config.merging import Merger
 from segue.config.nodes import KeyPath, Node, Problems
 from segue.config.reading import needs_quotes
@@ -26,14 +26,20 @@ from segue.config.settings import Settings
 from segue.config.spec import AsIs, Spec, render, walk
 from segue.errors import ConfigError, InputError
 
+_CLIENT_TASK_PATH = re.compile(r"federation\.clients\..+?\.tasks\.\d+\.")
+
 
 @dataclass
 class Stage:
+    """One checked stage of a config."""
+
     name: str
     settings: Settings
     tree: Node
+    """What the settings were made from. It knows where each was written."""
 
     def error(self, path: KeyPath, message: str) -> ConfigError:
+        """An error that gives the file, line and key path of a setting."""
         return ConfigError(self.tree.nearest_origin(path).problem(path, message))
 
     @contextmanager
@@ -49,22 +55,37 @@ class Stage:
 
 @dataclass
 class Config:
+    """A checked config."""
+
     name: str
     stages: list[Stage]
     imports: list[str]
+    """The modules that it lists under `imports`."""
     folders: list[Path]
+    """The folders that were put on the import path for it."""
     notes: list[str]
+    """What the user should be told about how its layers were merged."""
 
     @property
     def has_live_objects(self) -> bool:
-        return any(_is_live(value) for stage in self.stages for _, value in walk(stage.settings))
+        """Whether it holds a Python object that a file could not name."""
+        return any(_holds_live_object(stage.settings) for stage in self.stages)
 
     def resolved(self, anywhere: bool = False) -> dict[str, Any]:
-        """One stage's settings, or `stages` with all the settings of each. `anywhere` adds where the modules are."""
-        head = {"imports": self.imports, "import_paths": [str(folder) for folder in self.folders if anywhere]}
+        """The config as plain data, with nothing left to inherit or interpolate.
+
+        That is one stage's settings, or `stages` with all the settings of each. `anywhere` adds the folders of the
+        config's modules, so that the result can be loaded from any folder.
+        """
+        header: dict[str, Any] = {}
+        if self.imports:
+            header["imports"] = self.imports
+        if anywhere and self.folders:
+            header["import_paths"] = [str(folder) for folder in self.folders]
         stages = {stage.name: render(stage.settings) for stage in self.stages}
-        body = stages[layers.MAIN] if list(stages) == [layers.MAIN] else {"stages": stages}
-        return {key: value for key, value in head.items() if value} | body
+        if list(stages) == [layers.MAIN]:
+            return header | stages[layers.MAIN]
+        return header | {"stages": stages}
 
 
 def load(
@@ -72,77 +93,98 @@ def load(
 ) -> Config:
     """Read and check a config, or raise one ConfigError with all its problems.
 
-    Unless `complete`, required keys may be missing, as they are in a base file. `name` is what errors call a dict.
+    Args:
+        source: A file's path, an experiment's name, or a mapping of settings.
+        overrides: Changes to it, each written `key.path=value`.
+        complete: If false, required keys may be missing, as they are in a base file.
+        name: What errors call a source that is a mapping.
     """
     problems = Problems()
+    override_layers = [layers.read_override(text, problems) for text in overrides]
+    # An experiment has no folder of its own, so it finds the user's modules where the command runs.
+    is_experiment = not isinstance(source, Mapping) and not os.path.isfile(os.path.expanduser(source))
+    start_folders = [Path.cwd()] if is_experiment else []
+
+    def import_early(files_so_far: list[Node]) -> None:
+        # Any problem is dropped here, because the import below meets it again.
+        _import_modules(files_so_far, override_layers, start_folders, Problems())
+
+    files = layers.read_files(source, problems, name, import_early)
+    modules, folders = _import_modules(files, override_layers, start_folders, problems)
+
     merger = Merger(problems)
-    changes = [layers.read_override(text, problems) for text in overrides]
-    # A config that is named, and has no folder, finds the user's modules where the command runs.
-    here = [] if isinstance(source, Mapping) or os.path.isfile(os.path.expanduser(source)) else [Path.cwd()]
-    files = layers.read_files(source, problems, name, lambda read: _import(read, changes, here, Problems()))
-    imports, folders = _import(files, changes, here, problems)
-
-    trees = layers.merge_stages(files, changes, merger)
-    stages, by_stage = [], {}
-    for stage, merged in trees.items():
-        own = Merger(Problems(), merger.notes)
-        tree = with_whole_clients(merged, own)
-        stages.append(Stage(stage, Checker(own.problems, complete).section(tree, Settings, ()), tree))
-        if complete and not own.problems.found:
-            _supply_from_schedule(stages[-1])
-            _check_restrictions(stages[-1], own.problems)
-        by_stage[stage] = own.problems.found
-    distinct = {name: set(found) for name, found in by_stage.items()}
-    for found in by_stage.values():
-        # What all clients inherit is wrong once, and not once for each.
-        firsts = {re.sub(r"federation\.clients\..+?\.tasks\.\d+\.", "", each): each for each in reversed(found)}
-        for problem in filter(set(firsts.values()).__contains__, found):
-            where = [name for name, others in distinct.items() if problem in others]
-            problems.found.append(problem if len(where) == len(stages) else f"{problem} (in stage {', '.join(where)})")
+    stages = []
+    problems_by_stage = {}
+    for stage_name, tree in layers.merge_stages(files, override_layers, merger).items():
+        stage_problems = Problems()
+        stages.append(_check_stage(stage_name, tree, Merger(stage_problems, merger.notes), complete))
+        problems_by_stage[stage_name] = stage_problems.found
+    problems.found += _combine_problems(problems_by_stage)
     problems.raise_if_any()
-    modules = list(dict.fromkeys(module.value for module in imports))
-    return Config(name_of(source), stages, modules, folders, list(dict.fromkeys(merger.notes)))
-
-
-def _import(
-    files: list[Node], changes: list[Node], here: list[Path], problems: Problems
-) -> tuple[list[Node], list[Path]]:
-    """Returns the modules, and the folders that were made importable for them."""
-    folders = [file.origin.folder for file in files if file.origin.line is not None and file.origin.folder != RECIPES]
-    folders, imports = [*here, *folders], []
-    for layer in (*files, *changes):
-        paths = layers.listed(layer, "import_paths", problems)
-        folders += [Path(os.path.realpath(path.origin.folder / os.path.expanduser(path.value))) for path in paths]
-        imports += layers.listed(layer, "imports", problems)
-    folders = list(dict.fromkeys(folders))
-    importing.add_folders(folders)
-    importing.import_modules(imports, folders, problems)
-    return imports, folders
+    return Config(name_of(source), stages, modules, folders, notes=list(dict.fromkeys(merger.notes)))
 
 
 def name_of(source: layers.Source) -> str:
     return "run" if isinstance(source, Mapping) else Path(source).stem
 
 
-class _Representer(SafeRepresenter):
-    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> Any:
-        if tag.endswith(":str") and needs_quotes(value):
-            style = "'" if value.isprintable() else '"'
-        return super().represent_scalar(tag, value, style, anchor)
+def _import_modules(
+    files: list[Node], overrides: list[Node], start_folders: list[Path], problems: Problems
+) -> tuple[list[str], list[Path]]:
+    """Import the modules that a config lists. Returns their names, and the folders that were made importable."""
+    folders = list(start_folders)
+    for file in files:
+        if file.origin.line is not None and file.origin.folder != RECIPES:
+            folders.append(file.origin.folder)
+    modules = []
+    for layer in (*files, *overrides):
+        for entry in layers.names_under(layer, "import_paths", problems):
+            folder = entry.origin.folder / os.path.expanduser(entry.value)
+            folders.append(Path(os.path.realpath(folder)))
+        modules += layers.names_under(layer, "imports", problems)
+    folders = list(dict.fromkeys(folders))
+    importing.add_folders(folders)
+    importing.import_modules(modules, folders, problems)
+    names = list(dict.fromkeys(module.value for module in modules))
+    return names, folders
 
 
-def to_yaml(content: Any) -> str:
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.Representer = _Representer
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.representer.ignore_aliases = lambda data: True
-    yaml.default_flow_style, yaml.width = None, 120
-    yaml.dump(content, text)
-    return text.getvalue()
+def _check_stage(name: str, merged: Node, merger: Merger, complete: bool) -> Stage:
+    """Interpolate and check one stage's merged tree. Mistakes go to the merger's `problems`."""
+    problems = merger.problems
+    tree = interpolate_with_clients(merged, merger)
+    settings = Checker(problems, complete).check_section(tree, Settings, ())
+    stage = Stage(name, settings, tree)
+    if complete and not problems.found:
+        _supply_from_schedule(stage)
+        _check_restrictions(stage, problems)
+    return stage
 
 
-def _is_live(value: Any) -> bool:
-    return (isinstance(value, AsIs) and value.live) or (isinstance(value, Spec) and "<" in (value.name or ""))
+def _supply_from_schedule(stage: Stage) -> None:
+    """Take the stage's length and learning rate from a schedule that brings its own.
+
+    Of the schedule and an explicit setting, the one in the later layer wins. At a tie, the explicit setting does.
+    """
+    settings = stage.settings
+    tree = stage.tree
+    if not settings.schedule_supplies_length:
+        return
+    schedule = Builder(settings.seed, lambda seed: None).build(settings.schedule)
+
+    def schedule_wins(explicit: Node | None, *arguments: str) -> bool:
+        """`arguments` are those of the schedule that affect the setting."""
+        nodes = [tree.get("schedule", key) for key in ("type", *arguments)]
+        nodes.append(tree.get("schedule"))
+        schedule_layer = max(node.origin.layer for node in nodes if node)
+        return explicit is None or explicit.value is None or schedule_layer > explicit.origin.layer
+
+    if schedule_wins(tree.get("length"), "max_steps", "stretch"):
+        settings.length = parse(schedule.length)
+        if "length" not in settings.written:
+            settings.written = (*settings.written, "length")
+    if isinstance(settings.optimizer, Spec) and schedule_wins(tree.get("optimizer", "lr"), "base_lr"):
+        settings.optimizer.arguments["lr"] = schedule.base_lr
 
 
 def _check_restrictions(stage: Stage, problems: Problems) -> None:
@@ -151,20 +193,55 @@ def _check_restrictions(stage: Stage, problems: Problems) -> None:
             problems.add(stage.tree.nearest_origin(("restrictions", index)), ("restrictions",), reason)
 
 
-def _supply_from_schedule(stage: Stage) -> None:
-    """A schedule may bring its own rate and length. The nearer setting wins, and at a tie the explicit one."""
-    settings, tree = stage.settings, stage.tree
-    if not settings.schedule_supplies_length:
-        return
-    schedule = Builder(settings.seed, lambda seed: None).build(settings.schedule)
+def _combine_problems(problems_by_stage: dict[str, list[str]]) -> list[str]:
+    """All stages' problems. A problem that only some stages have says which."""
+    problem_sets = {stage: set(problems) for stage, problems in problems_by_stage.items()}
+    combined = []
+    for problems in problems_by_stage.values():
+        for problem in _once_for_all_clients(problems):
+            stages = [stage for stage, problem_set in problem_sets.items() if problem in problem_set]
+            if len(stages) == len(problems_by_stage):
+                combined.append(problem)
+            else:
+                combined.append(f"{problem} (in stage {', '.join(stages)})")
+    return combined
 
-    def schedule_wins(explicit: Node | None, *arguments: str) -> bool:
-        nodes = [tree.get("schedule", key) for key in ("type", *arguments)]
-        layer = max(node.origin.layer for node in (*nodes, tree.get("schedule")) if node)
-        return explicit is None or explicit.value is None or layer > explicit.origin.layer
 
-    if schedule_wins(tree.get("length"), "max_steps", "stretch"):
-        settings.length = parse(schedule.length)
-        settings.written = tuple(dict.fromkeys((*settings.written, "length")))
-    if isinstance(settings.optimizer, Spec) and schedule_wins(tree.get("optimizer", "lr"), "base_lr"):
-        settings.optimizer.arguments["lr"] = schedule.base_lr
+def _once_for_all_clients(problems: list[str]) -> list[str]:
+    """The problems without the repeats that arise when every client inherits the same mistake."""
+    first_problems: dict[str, str] = {}
+    for problem in problems:
+        first_problems.setdefault(_CLIENT_TASK_PATH.sub("", problem), problem)
+    return list(first_problems.values())
+
+
+def _holds_live_object(settings: Settings) -> bool:
+    for _, value in walk(settings):
+        if isinstance(value, AsIs) and value.live:
+            return True
+        # A name with `<lambda>` or `<locals>` in it cannot be imported.
+        if isinstance(value, Spec) and "<" in (value.name or ""):
+            return True
+    return False
+
+
+class _Representer(SafeRepresenter):
+    """Puts quotes around text that Segue would otherwise read back as something else."""
+
+    def represent_scalar(self, tag: Any, value: Any, style: Any = None, anchor: Any = None) -> Any:
+        if tag.endswith(":str") and needs_quotes(value):
+            style = "'" if value.isprintable() else '"'
+        return super().represent_scalar(tag, value, style, anchor)
+
+
+def to_yaml(content: object) -> str:
+    """Plain data as YAML that reads back the same, with its keys in their own order."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Representer = _Representer
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.representer.ignore_aliases = lambda data: True
+    yaml.default_flow_style = None  # Only the innermost lists and mappings go in brackets.
+    yaml.width = 120
+    text = io.StringIO()
+    yaml.dump(content, text)
+    return text.getvalue()

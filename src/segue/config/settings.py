@@ -44,12 +44,16 @@ def key(
 
 @dataclass(kw_only=True)
 class Range(Section):
+    """A `subset` that is a range of indices."""
+
     start: int | None = key("The first index; a negative one counts from the end", None)
     stop: int | None = key("The index after the last", None)
 
 
 @dataclass(kw_only=True)
 class Split(Section):
+    """The settings that every split and stream has."""
+
     dataset: Annotated[Any, Component("dataset")] = key("The samples")
     subset: PositiveInt | Share | list[NonNegativeInt] | Range | None = key(
         "A count or a fraction (the same spread-out samples for every seed), a list of indices, or a range", None
@@ -68,6 +72,8 @@ class Split(Section):
 
 @dataclass(kw_only=True)
 class Stream(Split):
+    """A source of training batches: `data.train`, or an entry of its `streams`."""
+
     batch_size: PositiveInt = key("Samples per update, over all processes")
     shuffle: bool = key("A new order in every epoch", True)
     sampler: Annotated[Any, Component("sampler")] | None = key("Decides the order, in place of `shuffle`", None)
@@ -79,6 +85,8 @@ class Stream(Split):
 
 @dataclass(kw_only=True)
 class TrainSplit(Stream):
+    """The `data.train` section."""
+
     drop_last: bool = key("Leave out an epoch's short last batch", False)
     streams: dict[str, Stream] = key("Further training data by name; a batch is then a mapping of batches", dict)
 
@@ -93,6 +101,8 @@ class TrainSplit(Stream):
 
 @dataclass(kw_only=True)
 class EvalSplit(Split):
+    """An evaluation split, such as `data.val`."""
+
     batch_size: PositiveInt | None = key("Samples per batch, over all processes; by default as in training", None)
     metrics: dict[str, Annotated[Any, Component("metric")] | None] = key(
         "Added to the task's own; `null` removes one of those", dict
@@ -110,6 +120,8 @@ class EvalSplit(Split):
 
 @dataclass(kw_only=True)
 class Data(Section):
+    """The `data` section."""
+
     others = "splits"
     train: TrainSplit = key("The training data")
     splits: dict[str, EvalSplit] = key("Every other key is an evaluation split", dict, incidental=True)
@@ -117,6 +129,8 @@ class Data(Section):
 
 @dataclass(kw_only=True)
 class NamedOptimizer(Section):
+    """An entry of `optimizers`."""
+
     optimizer: Optimizer = key("The optimizer")
     parameters: list[str] = key("Patterns for its parameters; the first optimizer that matches one takes it")
     schedule: Schedule | None = key("Its rate's schedule, in place of the stage's", None)
@@ -124,12 +138,16 @@ class NamedOptimizer(Section):
 
 @dataclass(kw_only=True)
 class Phase(Section):
+    """An entry of `phases`."""
+
     optimizers: list[str] = key("The optimizers that it steps; by default the one of its own name", list)
     every: PositiveInt = key("It runs in every Nth step", 1)
 
 
 @dataclass(kw_only=True)
 class GroupRule(Section):
+    """An entry of `param_groups`."""
+
     match: list[str] = key("Patterns for the parameters")
     lr_scale: NonNegativeFloat | None = key("Multiplies the rate", None)
     decay_scale: NonNegativeFloat | None = key("Multiplies the weight decay", None)
@@ -140,18 +158,24 @@ class GroupRule(Section):
 
 @dataclass(kw_only=True)
 class LayerDecay(Section):
+    """The `layer_decay` section."""
+
     rate: Share = key("Each layer's rate is this times the next one's")
     layers: list[str] = key("Module patterns from the input up; each matching module is a layer")
 
 
 @dataclass(kw_only=True)
 class Schedules(Section):
+    """The `schedules` section."""
+
     momentum: Schedule | None = key("Multiplies the momentum, or the first beta", None)
     weight_decay: Schedule | None = key("Multiplies the weight decay", None)
 
 
 @dataclass(kw_only=True)
 class Average(Section):
+    """The `average` section."""
+
     shorthand = "method"
     method: Annotated[Any, Component("average")] = key("`ema` or `swa`")
     start: Position = key("Until here the average equals the live weights", parse(0))
@@ -161,12 +185,16 @@ class Average(Section):
 
 @dataclass(kw_only=True)
 class Init(Section):
+    """An entry of `init`."""
+
     match: list[str] = key("Patterns for the parameters")
     initializer: Annotated[Any, Component("initializer")] = key("How to fill them")
 
 
 @dataclass(kw_only=True)
 class Pretrained(Section):
+    """The `pretrained` section, or one item if that is a list."""
+
     shorthand = "source"
     source: Path | Annotated[Any, Component("function")] = key(
         "A run (`RUN[:stage[:step]]`), a safetensors or weights-only `.pt` file, or a function that returns weights"
@@ -178,6 +206,8 @@ class Pretrained(Section):
 
 @dataclass(kw_only=True)
 class Best(Section):
+    """The `evaluate.best` section."""
+
     shorthand = "metric"
     metric: str = key("Such as `val/accuracy`")
     mode: Literal["min", "max"] | None = key("Needed if the metric has no direction of its own", None)
@@ -185,12 +215,16 @@ class Best(Section):
 
 @dataclass(kw_only=True)
 class LaterInterval(Section):
+    """An item of `evaluate.then`."""
+
     start: Position = key("From here on")
     every: Interval = key("How often")
 
 
 @dataclass(kw_only=True)
 class Evaluate(Section):
+    """The `evaluate` section."""
+
     every: Interval | None = key("How often, besides the end of the stage", None)
     start: Position = key("Nothing is evaluated before this", parse(0))
     then: list[LaterInterval] = key("Intervals that take the place of `every` later in the stage", list)
@@ -200,6 +234,8 @@ class Evaluate(Section):
 
 @dataclass(kw_only=True)
 class Checkpoint(Section):
+    """The `checkpoint` section."""
+
     every: IntervalOrTime = key("How often, besides the end of the stage", parse("10 min", tuple(SECONDS)))
     keep: PositiveInt = key("How many of the latest stay, besides the best", 3)
     keep_every: Interval | None = key("Save at this interval too, and keep those for good", None)
@@ -207,12 +243,16 @@ class Checkpoint(Section):
 
 @dataclass(kw_only=True)
 class Log(Section):
+    """The `log` section."""
+
     every: Interval = key("How often a training line is written", parse(50))
     timing: bool = key("Measure where each step's time goes; synchronises the device", False)
 
 
 @dataclass(kw_only=True)
 class Runtime(Section):
+    """The `runtime` section."""
+
     device: Literal["auto", "cpu", "cuda", "mps"] = key("`auto` takes an accelerator if any", "auto", incidental=True)
     precision: Literal["fp32", "bf16", "fp16", "auto"] = key("`auto` is bf16 where the hardware has it", "fp32")
     strategy: Literal["auto"] | Annotated[Any, Component("strategy")] = key(
@@ -234,6 +274,8 @@ class Runtime(Section):
 
 @dataclass(kw_only=True)
 class ClientTask(Section):
+    """An item of a named client's `tasks`."""
+
     data: Data = key("Merged over the stage's, as the next four are", None)
     optimizer: Optimizer | None = key("Its own optimizer", None)
     schedule: Schedule | None = key("Its own schedule", None)
@@ -246,11 +288,15 @@ class ClientTask(Section):
 
 @dataclass(kw_only=True)
 class Client(ClientTask):
+    """An entry of `federation.clients`. Loading moves all its settings into its `tasks`."""
+
     tasks: list[ClientTask] = key("In order, each merged over the client's own settings", list)
 
 
 @dataclass(kw_only=True)
 class Federation(Section):
+    """The `federation` section."""
+
     method: Annotated[Any, Component("federated_method")] | None = key("`fedavg` by default", None, implied="fedavg")
     partition: Annotated[Any, Component("partition")] | None = key("Shares `data.train` out among clients", None)
     clients: dict[str, Client] = key(
@@ -269,7 +315,9 @@ class Federation(Section):
     memory_mb: NonNegativeFloat = key("Client state beyond this goes to disk", 1024, incidental=True)
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
-        if (self.partition is None) == (not self.clients):
+        has_partition = self.partition is not None
+        has_clients = bool(self.clients)
+        if has_partition == has_clients:
             yield "partition", "a federation needs either a `partition` or named `clients`"
         if self.local_length.unit == "rounds":
             yield "local_length", "counts a client's steps or epochs within one round"
@@ -280,7 +328,7 @@ class Federation(Section):
 
 @dataclass(kw_only=True)
 class Settings(Section):
-    """One stage."""
+    """The settings of one stage, which are the top-level keys of a config."""
 
     seed: int = key("Everything random derives from it", 0)
     task: Annotated[Any, Component("task")] = key("The networks and their losses; any task also takes `loss_weights`")
@@ -336,17 +384,21 @@ class Settings(Section):
     @property
     def plugin_section(self) -> Section | None:
         """That plug-in's settings, unless its key holds just a component."""
-        value = getattr(self, self.plugin_key) if self.plugin_key else None
+        if self.plugin_key is None:
+            return None
+        value = getattr(self, self.plugin_key)
         return value if isinstance(value, Section) else None
 
     @property
     def pretrained_sources(self) -> list[Pretrained]:
+        """`pretrained` as a list, however the config wrote it."""
         if isinstance(self.pretrained, list):
             return self.pretrained
         return [self.pretrained] if self.pretrained else []
 
     @property
     def schedule_supplies_length(self) -> bool:
+        """Whether the schedule brings a length and a learning rate of its own."""
         if not isinstance(self.schedule, Spec):
             return False
         return protocols.ask(protocols.Factory, self.schedule.factory).supplies_length
@@ -366,12 +418,13 @@ class Settings(Section):
 
     def client_tasks(self) -> dict[KeyPath, ClientTask]:
         """The tasks of all named clients, each by its path `federation.clients.<name>.tasks.<number>`."""
-        clients = self.federation.clients if self.federation else {}
-        return {
-            ("federation", "clients", name, "tasks", number): task
-            for name, client in clients.items()
-            for number, task in enumerate(client.tasks)
-        }
+        if self.federation is None:
+            return {}
+        tasks: dict[KeyPath, ClientTask] = {}
+        for name, client in self.federation.clients.items():
+            for number, task in enumerate(client.tasks):
+                tasks["federation", "clients", name, "tasks", number] = task
+        return tasks
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         for name, question in self.unsettled.items():
@@ -384,18 +437,10 @@ class Settings(Section):
             yield "optimizers.main", "this name is that of `optimizer`"
         if self.evaluate.weights == "average" and self.average is None:
             yield "evaluate.weights", "there is no `average` to evaluate"
-        known = [*self.optimizers, *(["main"] if self.optimizer else [])]
-        stepped = set()
-        for name, phase in self.phases.items():
-            for optimizer in phase.optimizers or [name]:
-                stepped.add(optimizer)
-                if optimizer not in known:
-                    yield f"phases.{name}", f"unknown optimizer {optimizer!r}.{suggest(optimizer, known)}"
-        if self.phases and stepped < set(known):
-            yield "phases", f"no phase steps the optimizer {min(set(known) - stepped)!r}"
+        yield from self._conflicts_with_phases()
         if self.lifelong and self.data.train.streams:
             yield "lifelong", "works with one training stream"
-        if self.lifelong and getattr(self.runtime.strategy, "name", None) == "fsdp":
+        if self.lifelong and self._uses_fsdp():
             yield "lifelong", "needs the whole model on each process, so fsdp does not apply; use ddp"
         if self.federation:
             yield from self._conflicts_with_federation()
@@ -403,13 +448,32 @@ class Settings(Section):
             if "/" in name or name in ("time", "data"):
                 yield f"data.{name}", "a split's name has no '/', and is neither 'time' nor 'data'"
 
+    def _uses_fsdp(self) -> bool:
+        strategy = self.runtime.strategy
+        return isinstance(strategy, Spec) and strategy.name == "fsdp"
+
+    def _conflicts_with_phases(self) -> Iterator[tuple[str, str]]:
+        known = list(self.optimizers)
+        if self.optimizer:
+            known.append("main")
+        stepped = set()
+        for name, phase in self.phases.items():
+            optimizers = phase.optimizers or [name]
+            for optimizer in optimizers:
+                stepped.add(optimizer)
+                if optimizer not in known:
+                    yield f"phases.{name}", f"unknown optimizer {optimizer!r}.{suggest(optimizer, known)}"
+        if self.phases and stepped < set(known):
+            never_stepped = set(known) - stepped
+            yield "phases", f"no phase steps the optimizer {min(never_stepped)!r}"
+
     def _conflicts_with_federation(self) -> Iterator[tuple[str, str]]:
         for path, value in walk(self):
-            if getattr(value, "unit", None) == "epochs" and path[-1] != "local_length":
+            if isinstance(value, Duration) and value.unit == "epochs" and path[-1] != "local_length":
                 yield dotted(path), "a federation counts rounds; only `federation.local_length` takes epochs"
         if self.data.train.streams:
             yield "data.train.streams", "a client reads one stream"
         if self.runtime.precision == "fp16":
             yield "runtime.precision", "a loss scale would carry over from client to client; use bf16"
-        if self.runtime.sync_batchnorm or getattr(self.runtime.strategy, "name", "ddp") == "fsdp":
+        if self.runtime.sync_batchnorm or self._uses_fsdp():
             yield "runtime", "a client trains on one process, so neither fsdp nor sync_batchnorm applies"

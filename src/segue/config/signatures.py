@@ -1,25 +1,29 @@
 """What a factory accepts. The signature is the schema, and `**kwargs` is followed to where it goes."""
 
 import ast
+import contextlib
 import inspect
 import sys
 import textwrap
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from inspect import Parameter
 from typing import Any
 
 _MAX_FORWARDS = 8
+"""How many calls `**kwargs` is followed through."""
 
 
 @dataclass(frozen=True)
 class Signature:
+    """The arguments that a factory takes by name."""
+
     parameters: dict[str, Parameter]
-    """With annotations resolved; one that cannot be is `Any`."""
+    """Their annotations are resolved. An annotation that is missing or cannot be resolved is `Any`."""
     open: bool = False
-    """Whether it takes names beyond these that cannot be known."""
+    """Whether the factory takes further arguments whose names cannot be known."""
 
     @property
     def required(self) -> list[str]:
@@ -31,140 +35,201 @@ class Signature:
 
 
 def signature_of(factory: Callable[..., Any]) -> Signature:
-    return _cached(factory) if isinstance(factory, typing.Hashable) else _read(factory)
+    """The arguments of a class or function, including those that it passes on as `**kwargs`."""
+    if isinstance(factory, typing.Hashable):
+        return _read_cached(factory)
+    return _read(factory)
 
 
 def call(factory: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """Call by name, even where the factory takes `*layers` or positional-only arguments."""
+    """Call a factory with arguments by name, even where it takes `*layers` or positional-only arguments."""
     parameters = signature_of(factory).parameters
-    by_position = (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL)
-    given = [name for name in arguments if name in parameters and parameters[name].kind in by_position]
-    if not given:
-        return factory(**arguments)
-    named = dict(arguments)
+    positional_kinds = (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL)
+    unplaced = {name for name in arguments if name in parameters and parameters[name].kind in positional_kinds}
+    keywords = dict(arguments)
     positional: list[Any] = []
+    # Every parameter up to the last that must go by position goes by position too.
     for name, parameter in parameters.items():
-        value = named.pop(name, parameter.default)
-        positional += value if parameter.kind is Parameter.VAR_POSITIONAL else [value]
-        given = [other for other in given if other != name]
-        if not given:
+        if not unplaced:
             break
-    return factory(*positional, **named)
+        value = keywords.pop(name, parameter.default)
+        if parameter.kind is Parameter.VAR_POSITIONAL:
+            positional.extend(value)
+        else:
+            positional.append(value)
+        unplaced.discard(name)
+    return factory(*positional, **keywords)
 
 
-def _read(factory: Any, owner: type | None = None, forwards: int = 0) -> Signature:
-    """`owner` is the class in which to start looking for a constructor, when following `super()`."""
-    function, owner = _constructor(factory, owner) if isinstance(factory, type) else (factory, None)
+def _read(factory: Any, start: type | None = None, forwards: int = 0) -> Signature:
+    """Read a factory's signature.
+
+    Args:
+        factory: A class or function.
+        start: The class in which to start looking for a constructor, when following `super()`.
+        forwards: How many calls `**kwargs` has been followed through so far.
+    """
+    function = factory
+    owner = None
+    if isinstance(factory, type):
+        function, owner = _constructor(factory, start)
     if function is None:
         return Signature({})
     try:
-        generated = owner is not None and isinstance(getattr(factory, "__signature__", None), inspect.Signature)
-        found = list(inspect.signature(factory if generated else function).parameters.values())
+        declared = _declared_parameters(factory, function, owner)
     except (TypeError, ValueError):
         return Signature({}, open=True)
-    found = found[1:] if owner and not generated else found
-    home = inspect.unwrap(function.func if isinstance(function, partial) else function)
-    namespace = getattr(home, "__globals__", {})
-    parameters = {
-        each.name: each.replace(annotation=_resolve(each, namespace))
-        for each in found
-        if each.kind is not Parameter.VAR_KEYWORD
-    }
-    rest = next((each.name for each in found if each.kind is Parameter.VAR_KEYWORD), None)
-    if rest is None:
+
+    original = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    namespace = getattr(original, "__globals__", {})
+    parameters = {}
+    kwargs_name = None
+    for parameter in declared:
+        if parameter.kind is Parameter.VAR_KEYWORD:
+            kwargs_name = parameter.name
+        else:
+            parameters[parameter.name] = parameter.replace(annotation=_resolve_annotation(parameter, namespace))
+    if kwargs_name is None:
         return Signature(parameters)
-    beyond = _follow(home, rest, factory, owner, forwards) if forwards < _MAX_FORWARDS else None
-    if beyond is None:
+
+    forwarded = None
+    if forwards < _MAX_FORWARDS:
+        forwarded = _follow_kwargs(original, kwargs_name, factory, owner, forwards)
+    if forwarded is None:
         return Signature(parameters, open=True)
-    extra = {name: each for name, each in beyond.parameters.items() if name not in parameters}
-    return Signature(parameters | extra, beyond.open)
+    for name, parameter in forwarded.items():
+        parameters.setdefault(name, parameter)
+    return Signature(parameters)
 
 
-_cached = lru_cache(maxsize=1024)(_read)
+_read_cached = lru_cache(maxsize=1024)(_read)
 
 
 def _constructor(cls: type, start: type | None) -> tuple[Any, type | None]:
-    lineage = cls.__mro__[cls.__mro__.index(start or cls) : -1]
-    for owner in lineage:
+    """The method that takes a class's arguments, and the class that defines it. Both are None if it takes none."""
+    first = cls.__mro__.index(start or cls)
+    for owner in cls.__mro__[first:-1]:
         new = getattr(vars(owner).get("__new__"), "__func__", None)
         # torchmetrics' task wrappers take their arguments in __new__.
         if new and "__init__" not in vars(owner) and new.__code__.co_argcount > 1:
             return new, owner
         if owner.__module__ == "torch.nn.modules.module":
-            return None, None  # It declares *args and **kwargs, then refuses any.
+            return None, None  # nn.Module declares *args and **kwargs, then refuses any.
         if "__init__" in vars(owner) and owner.__module__ != "typing":
             return vars(owner)["__init__"], owner
     return None, None
 
 
-def _resolve(parameter: Parameter, namespace: dict[str, Any]) -> Any:
-    """One at a time, because `get_type_hints` gives up on a whole class for one name that it cannot find."""
-    annotation = parameter.annotation
-    if annotation is not Parameter.empty:
-        holder = type("Holder", (), {"__annotations__": {"it": annotation}})
-        try:
-            annotation = typing.get_type_hints(holder, namespace, {}, include_extras=True)["it"]
-        except Exception:
-            annotation = Parameter.empty
-    annotation = Any if annotation is Parameter.empty else annotation
-    return list[annotation] if parameter.kind is Parameter.VAR_POSITIONAL else annotation  # type: ignore[valid-type]
+def _declared_parameters(factory: Any, function: Callable[..., Any], owner: type | None) -> list[Parameter]:
+    """A function's parameters or, if a class `owner` defines it as a constructor, those after `self`."""
+    if owner is None:
+        return list(inspect.signature(function).parameters.values())
+    if isinstance(getattr(factory, "__signature__", None), inspect.Signature):
+        # The class has a generated signature, as a pydantic model has.
+        return list(inspect.signature(factory).parameters.values())
+    return list(inspect.signature(function).parameters.values())[1:]
 
 
-def _follow(function: Any, rest: str, cls: Any, owner: type | None, forwards: int) -> Signature | None:
-    """What a function's `**rest` can hold, read from its source. None if that cannot be known."""
+def _resolve_annotation(parameter: Parameter, namespace: dict[str, Any]) -> Any:
+    """A parameter's annotation as an object, even if it was written as text. For `*layers`, it is a list type."""
+    annotation: Any = Any
+    if parameter.annotation is not Parameter.empty:
+        # Each is resolved alone, because `get_type_hints` gives up on a whole class for one name that it cannot find.
+        holder = type("Holder", (), {"__annotations__": {"value": parameter.annotation}})
+        with contextlib.suppress(Exception):
+            annotation = typing.get_type_hints(holder, namespace, {}, include_extras=True)["value"]
+    if parameter.kind is Parameter.VAR_POSITIONAL:
+        return list[annotation]  # type: ignore[valid-type]
+    return annotation
+
+
+@dataclass
+class _KwargsUses:
+    """What a function's source does with its `**kwargs`."""
+
+    forwarding_calls: list[ast.Call] = field(default_factory=list)
+    """The calls that pass it on as `**kwargs`."""
+    keys: list[ast.expr] = field(default_factory=list)
+    """Expressions that may be keys of it, as in `kwargs.pop(key)`, `kwargs[key]` and `helper(kwargs, key)`."""
+    refuses_leftovers: bool = False
+    """The function has an `if kwargs:` that ends in a `raise`."""
+
+
+def _find_uses(source: ast.AST, kwargs_name: str) -> _KwargsUses:
+    def is_kwargs(node: ast.AST) -> bool:
+        return isinstance(node, ast.Name) and node.id == kwargs_name
+
+    uses = _KwargsUses()
+    for node in ast.walk(source):
+        if isinstance(node, ast.Call):
+            if any(keyword.arg is None and is_kwargs(keyword.value) for keyword in node.keywords):
+                uses.forwarding_calls.append(node)
+            elif isinstance(node.func, ast.Attribute) and is_kwargs(node.func.value):
+                if node.func.attr in ("pop", "get", "setdefault"):
+                    uses.keys += node.args[:1]
+            elif any(map(is_kwargs, node.args)):
+                uses.keys += node.args
+        elif isinstance(node, ast.Subscript) and is_kwargs(node.value):
+            uses.keys.append(node.slice)
+        elif isinstance(node, ast.If) and is_kwargs(node.test) and isinstance(node.body[-1], ast.Raise):
+            uses.refuses_leftovers = True
+    uses.keys = [key for key in uses.keys if not is_kwargs(key)]
+    return uses
+
+
+def _follow_kwargs(
+    function: Any, kwargs_name: str, factory: Any, owner: type | None, forwards: int
+) -> dict[str, Parameter] | None:
+    """The arguments that a function's `**kwargs` can hold, read from its source. None if they cannot be known."""
     try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+        source = ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, TypeError, SyntaxError):
         return None
-
-    def is_rest(node: ast.AST) -> bool:
-        return isinstance(node, ast.Name) and node.id == rest
-
-    taken: list[ast.AST] = []
-    forwarding: list[ast.Call] = []
-    refuses_leftovers = False
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call):
-            if any(keyword.arg is None and is_rest(keyword.value) for keyword in node.keywords):
-                forwarding.append(node)
-            elif isinstance(node.func, ast.Attribute) and is_rest(node.func.value):
-                taken += node.args[:1] if node.func.attr in ("pop", "get", "setdefault") else []
-            elif any(map(is_rest, node.args)):
-                taken += node.args
-        elif isinstance(node, ast.Subscript) and is_rest(node.value):
-            taken.append(node.slice)
-        elif isinstance(node, ast.If) and is_rest(node.test):
-            refuses_leftovers |= isinstance(node.body[-1], ast.Raise)
-    if not forwarding and not refuses_leftovers:
+    uses = _find_uses(source, kwargs_name)
+    if not uses.forwarding_calls and not uses.refuses_leftovers:
         return None
-    if any(not isinstance(node, ast.Constant) and not is_rest(node) for node in taken) and owner:
-        return None  # It takes names that are computed.
+    has_computed_keys = any(not isinstance(key, ast.Constant) for key in uses.keys)
+    if has_computed_keys and owner:
+        return None
 
     accepted: dict[str, Parameter] = {}
-    for site in forwarding:
-        target = _target(site.func, function, cls, owner, forwards + 1)
-        if target is None or target.open:
+    for forwarding_call in uses.forwarding_calls:
+        callee = _callee_signature(forwarding_call.func, function, factory, owner, forwards + 1)
+        if callee is None or callee.open:
             return None
-        filled = {keyword.arg for keyword in site.keywords}
-        filled |= set(list(target.parameters)[: sum(not isinstance(each, ast.Starred) for each in site.args)])
-        for name, parameter in target.parameters.items():
-            if name not in filled and parameter.kind is not Parameter.VAR_POSITIONAL:
-                # The function may supply it in a way that cannot be seen, so it is never required.
-                accepted[name] = parameter.replace(default=None) if name in target.required else parameter
-    for node in taken:
-        if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value.isidentifier():
-            accepted.setdefault(node.value, Parameter(node.value, Parameter.KEYWORD_ONLY, default=None, annotation=Any))
-    return Signature(accepted)
+        accepted |= _unfilled_parameters(forwarding_call, callee)
+    for key in uses.keys:
+        if isinstance(key, ast.Constant) and isinstance(key.value, str) and key.value.isidentifier():
+            accepted.setdefault(key.value, Parameter(key.value, Parameter.KEYWORD_ONLY, default=None, annotation=Any))
+    return accepted
 
 
-def _target(callee: ast.expr, function: Any, cls: Any, owner: type | None, forwards: int) -> Signature | None:
+def _callee_signature(
+    callee: ast.expr, caller: Any, factory: Any, owner: type | None, forwards: int
+) -> Signature | None:
+    """The signature of what an expression in the source of `caller` names. None if that cannot be known."""
     name = ast.unparse(callee)
     if owner and name.startswith("super(") and name.endswith(".__init__"):
-        return _read(cls, cls.__mro__[cls.__mro__.index(owner) + 1], forwards)
-    first, *attributes = name.split(".")
-    if first in function.__code__.co_varnames:
-        return None
-    found = vars(sys.modules.get(function.__module__, sys)).get(first)
+        parent = factory.__mro__[factory.__mro__.index(owner) + 1]
+        return _read(factory, parent, forwards)
+    variable, *attributes = name.split(".")
+    if variable in caller.__code__.co_varnames:
+        return None  # A local variable has a value only during a call.
+    module = sys.modules.get(caller.__module__, sys)
+    target = vars(module).get(variable)
     for attribute in attributes:
-        found = getattr(found, attribute, None)
-    return _read(found, forwards=forwards) if callable(found) else None
+        target = getattr(target, attribute, None)
+    return _read(target, forwards=forwards) if callable(target) else None
+
+
+def _unfilled_parameters(forwarding_call: ast.Call, callee: Signature) -> dict[str, Parameter]:
+    """The callee's parameters that a call leaves to its `**kwargs`."""
+    positional_count = sum(not isinstance(argument, ast.Starred) for argument in forwarding_call.args)
+    filled = {keyword.arg for keyword in forwarding_call.keywords}
+    filled.update(list(callee.parameters)[:positional_count])
+    unfilled = {}
+    for name, parameter in callee.parameters.items():
+        if name not in filled and parameter.kind is not Parameter.VAR_POSITIONAL:
+            # The caller may supply it in a way that cannot be seen, so it is never required.
+            unfilled[name] = parameter.replace(default=None) if name in callee.required else parameter
+    return unfilled

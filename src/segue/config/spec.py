@@ -13,7 +13,19 @@ from segue.config.nodes import KeyPath, Origin
 
 @dataclass(frozen=True)
 class Component:
-    """`Annotated[X, Component("loss")]` marks an argument as a component of that kind, so a bare name is built."""
+    """In an annotation, marks an argument as a component of some kind.
+
+    A config can then give a bare name for the argument, as in `distance: mse`, and Segue builds that component.
+
+    Args:
+        kind: The kind of component, such as `loss` or `schedule`. `segue list` shows them all.
+
+    Example:
+        >>> from typing import Annotated
+        >>> class Distillation:
+        ...     def __init__(self, distance: Annotated[Callable, Component("loss")]):
+        ...         self.distance = distance
+    """
 
     kind: str
 
@@ -40,6 +52,7 @@ class Spec:
 
     @property
     def receiver(self) -> Callable[..., Any]:
+        """The class or function that takes the arguments."""
         return self.config_class or self.factory
 
 
@@ -49,7 +62,9 @@ class AsIs:
 
     value: Any
     written: Any
+    """What a resolved config shows in its place."""
     live: bool = False
+    """It is an object that was passed from Python, so no config file can make it again."""
 
 
 class Section:
@@ -60,46 +75,54 @@ class Section:
     others: ClassVar[str | None] = None
     """The field that collects every key that is not a field."""
     written: tuple[str, ...] = ()
+    """The fields that the config set, as opposed to those that have their default."""
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         """Keys that are wrong in the light of other keys, each with the reason."""
         return iter(())
 
 
-def children(value: Any) -> dict[Any, Any]:
+def children(value: object) -> dict[Any, Any]:
     """What the config wrote inside a checked value, by key."""
     if isinstance(value, Spec):
         return value.arguments | value.extras
     if isinstance(value, Section):
-        found = {name: getattr(value, name) for name in value.written if name != value.others}
-        return found | (getattr(value, value.others) if value.others else {})
+        fields = {name: getattr(value, name) for name in value.written if name != value.others}
+        if value.others:
+            return fields | getattr(value, value.others)
+        return fields
     if isinstance(value, list | tuple):
         return dict(enumerate(value))
     return value if isinstance(value, dict) else {}
 
 
-def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+def walk(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """A checked value and everything that the config wrote inside it, each with its key path, parents first."""
     yield path, value
     for key, child in children(value).items():
         yield from walk(child, (*path, key))
 
 
-def render(value: Any) -> Any:
+def render(value: object) -> Any:
     """A checked value as plain data that, read as a config, means the same."""
     if isinstance(value, AsIs):
         return value.written
     if isinstance(value, list | tuple):
         return [render(item) for item in value]
     if isinstance(value, Spec | Section | dict):
-        head: dict[str, Any] = {"type": value.name} if isinstance(value, Spec) and value.name else {}
+        markers: dict[str, Any] = {}
+        if isinstance(value, Spec) and value.name:
+            markers["type"] = value.name
         if isinstance(value, Spec) and value.partial:
-            head["_partial_"] = True
-        return head | {key: render(child) for key, child in children(value).items()}
+            markers["_partial_"] = True
+        return markers | {key: render(child) for key, child in children(value).items()}
     if isinstance(value, Duration):
         return value.written
     if isinstance(value, Enum):
         return value.name
-    return str(value).replace("${", "$${") if isinstance(value, str | PurePath) else value
+    if isinstance(value, str | PurePath):
+        return str(value).replace("${", "$${")
+    return value
 
 
 def qualified_name(thing: Any) -> str:
