@@ -23,15 +23,21 @@ _TORCH_IGNORE_INDEX = -100
 class Supervised(Task):
     """Applies each loss to `(model(x), y)`. Metrics are updated with the same pair.
 
+    From Python:
+        >>> task = Supervised(nn.Identity(), {"mse": nn.MSELoss()})
+        >>> inputs, targets = task.pair({"x": torch.ones(4), "y": torch.zeros(4)})
+        >>> task.compare(task.predict(inputs), targets)
+        {'mse': tensor(1.)}
+
     Args:
         model: The network.
         losses: Loss modules or functions by name. Each becomes a term of the loss.
 
     Example:
-        >>> task = Supervised(nn.Identity(), {"mse": nn.MSELoss()})
-        >>> inputs, targets = task.pair({"x": torch.ones(4), "y": torch.zeros(4)})
-        >>> task.compare(task.predict(inputs), targets)
-        {'mse': tensor(1.)}
+        task:
+          type: supervised
+          model: mlp
+          losses: {ce: cross_entropy}
     """
 
     def __init__(self, model: nn.Module, losses: dict[str, Loss]) -> None:
