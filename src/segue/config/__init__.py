@@ -18,7 +18,8 @@
 The steps use these:
 
     nodes          The tree, in which every value knows where it was written.
-    settings       Every key of a config, with its type, default and description.
+    settings       The top-level keys of a config, each with its type, default and description.
+    sections       Likewise the keys below those, such as `data.train.batch_size`.
     spec           What checking produces: specs and sections.
     annotations    Which values an annotation admits, and which kinds of component it asks for.
     signatures     Which arguments a factory takes.

@@ -1,0 +1,323 @@
+"""The sections of a config, such as `data` and `runtime`, with their keys. `settings.Settings` puts them together."""
+
+from collections.abc import Iterator
+from dataclasses import MISSING, dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from segue._utils.durations import COUNTED, SECONDS, Duration, Interval, Length, Position, Units, parse
+from segue.config.nodes import KeyPath
+from segue.config.spec import Component, Section
+
+Time = Annotated[Duration, Units(tuple(SECONDS))]
+IntervalOrTime = Annotated[Duration, Units((*COUNTED, "%", *SECONDS))]
+Share = Annotated[float, Field(gt=0, le=1)]
+Schedule = Annotated[Any, Component("schedule")]
+Optimizer = Annotated[Any, Component("optimizer")]
+Transform = Annotated[Any, Component("transform")]
+
+TRAIN: KeyPath = ("data", "train")
+
+
+def key(
+    about: str, default: Any = MISSING, *, incidental: bool = False, implied: str | None = None, ordered: bool = False
+) -> Any:
+    """Declare a setting.
+
+    Args:
+        about: Its description in the manual's reference.
+        default: A value, or a class to call for one.
+        incidental: It is no part of a stage's identity.
+        implied: The component that None stands for.
+        ordered: Its entries act in the order in which they are written, so that order is part of the identity.
+    """
+    metadata = {"about": about, "incidental": incidental, "implied": implied, "ordered": ordered}
+    if isinstance(default, type):
+        return field(default_factory=default, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(kw_only=True)
+class Range(Section):
+    """A `subset` that is a range of indices."""
+
+    start: int | None = key("The first index; a negative one counts from the end", None)
+    stop: int | None = key("The index after the last", None)
+
+
+@dataclass(kw_only=True)
+class Split(Section):
+    """The settings that every split and stream has."""
+
+    dataset: Annotated[Any, Component("dataset")] = key("The samples")
+    subset: PositiveInt | Share | list[NonNegativeInt] | Range | None = key(
+        "A count or a fraction (the same spread-out samples for every seed), a list of indices, or a range", None
+    )
+    transforms: list[Transform] = key("Applied to each sample, in the workers", list)
+    batch_transforms: list[Transform] = key("Applied to each batch, on the device", list)
+    collate: Annotated[Any, Component("function")] | None = key(
+        "Samples to a batch; `stack` by default", None, implied="stack"
+    )
+    workers: NonNegativeInt = key("Loading processes per rank", 0, incidental=True)
+    micro_batch_size: PositiveInt | None = key("At most this many samples per forward pass", None, incidental=True)
+    on_device: bool = key("Keep an in-memory dataset on the device", False, incidental=True)
+    shards: PositiveInt | Literal["self"] = key("How an iterable dataset is split for reading", 1)
+    skip_unreadable: bool = key("Leave out and count the samples that fail to load", False)
+
+
+@dataclass(kw_only=True)
+class Stream(Split):
+    """A source of training batches: `data.train`, or an entry of its `streams`."""
+
+    batch_size: PositiveInt = key("Samples per update, over all processes")
+    shuffle: bool = key("A new order in every epoch", True)
+    sampler: Annotated[Any, Component("sampler")] | None = key("Decides the order, in place of `shuffle`", None)
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        if self.sampler and not self.shuffle:
+            yield "shuffle", "has no effect beside a `sampler`; remove one of the two"
+
+
+@dataclass(kw_only=True)
+class TrainSplit(Stream):
+    """The `data.train` section."""
+
+    drop_last: bool = key("Leave out an epoch's short last batch", False)
+    streams: dict[str, Stream] = key("Further training data by name; a batch is then a mapping of batches", dict)
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        yield from super().conflicts()
+        if "train" in self.streams:
+            yield "streams.train", "this name is the main stream's"
+        for name, stream in self.streams.items():
+            if stream.micro_batch_size:
+                yield f"streams.{name}.micro_batch_size", "a further stream is cut into as many parts as the main one"
+
+
+@dataclass(kw_only=True)
+class EvalSplit(Split):
+    """An evaluation split, such as `data.val`."""
+
+    batch_size: PositiveInt | None = key("Samples per batch, over all processes; by default as in training", None)
+    metrics: dict[str, Annotated[Any, Component("metric")] | None] = key(
+        "Added to the task's own; `null` removes one of those", dict
+    )
+    visualizers: dict[str, Annotated[Any, Component("visualizer")] | None] = key(
+        "Added to the task's own; `null` removes one of those", dict
+    )
+    when: Literal["interval", "end", "manual"] = key(
+        "With `evaluate.every`, only at the end, or only in `segue eval`", "interval"
+    )
+    loss: bool | None = key("Also call the task's `loss`; by default only where it is needed", None)
+    shuffle: Literal[False] = key("Evaluation keeps the dataset's order", False)
+    drop_last: Literal[False] = key("Evaluation counts every sample", False)
+
+
+@dataclass(kw_only=True)
+class Data(Section):
+    """The `data` section."""
+
+    others = "splits"
+    train: TrainSplit = key("The training data")
+    splits: dict[str, EvalSplit] = key("Every other key is an evaluation split", dict, incidental=True)
+
+
+@dataclass(kw_only=True)
+class NamedOptimizer(Section):
+    """An entry of `optimizers`."""
+
+    optimizer: Optimizer = key("The optimizer")
+    parameters: list[str] = key("Patterns for its parameters; the first optimizer that matches one takes it")
+    schedule: Schedule | None = key("Its rate's schedule, in place of the stage's", None)
+
+
+@dataclass(kw_only=True)
+class Phase(Section):
+    """An entry of `phases`."""
+
+    optimizers: list[str] = key("The optimizers that it steps; by default the one of its own name", list)
+    every: PositiveInt = key("It runs in every Nth step", 1)
+
+
+@dataclass(kw_only=True)
+class GroupRule(Section):
+    """An entry of `param_groups`."""
+
+    match: list[str] = key("Patterns for the parameters")
+    lr_scale: NonNegativeFloat | None = key("Multiplies the rate", None)
+    decay_scale: NonNegativeFloat | None = key("Multiplies the weight decay", None)
+    schedule: Schedule | None = key("The rate's schedule, in place of the optimizer's", None)
+    options: dict[str, Any] = key("Any of the optimizer's settings, such as `momentum`", dict)
+    optional: bool = key("Its patterns may match nothing", False, incidental=True)
+
+
+@dataclass(kw_only=True)
+class LayerDecay(Section):
+    """The `layer_decay` section."""
+
+    rate: Share = key("Each layer's rate is this times the next one's")
+    layers: list[str] = key("Module patterns from the input up; each matching module is a layer")
+
+
+@dataclass(kw_only=True)
+class Schedules(Section):
+    """The `schedules` section."""
+
+    momentum: Schedule | None = key("Multiplies the momentum, or the first beta", None)
+    weight_decay: Schedule | None = key("Multiplies the weight decay", None)
+
+
+@dataclass(kw_only=True)
+class Average(Section):
+    """The `average` section."""
+
+    shorthand = "method"
+    method: Annotated[Any, Component("average")] = key("`ema` or `swa`")
+    start: Position = key("Until here the average equals the live weights", parse(0))
+    every: Interval = key("How often it is updated", parse(1))
+    buffers: bool = key("Average floating-point buffers too; otherwise the live ones are used", True)
+
+
+@dataclass(kw_only=True)
+class Init(Section):
+    """An entry of `init`."""
+
+    match: list[str] = key("Patterns for the parameters")
+    initializer: Annotated[Any, Component("initializer")] = key("How to fill them")
+
+
+@dataclass(kw_only=True)
+class Pretrained(Section):
+    """The `pretrained` section, or one item if that is a list."""
+
+    shorthand = "source"
+    source: Path | Annotated[Any, Component("function")] = key(
+        "A run (`RUN[:stage[:step]]`), a safetensors or weights-only `.pt` file, or a function that returns weights"
+    )
+    into: str = key("The module to load into, relative to the task", "model")
+    rename: dict[str, str] = key("Prefixes in the source, each with the one to put in its place", dict)
+    may_differ: list[str] = key("Patterns for keys that may be missing, left over or of another shape", list)
+
+
+@dataclass(kw_only=True)
+class Best(Section):
+    """The `evaluate.best` section."""
+
+    shorthand = "metric"
+    metric: str = key("Such as `val/accuracy`")
+    mode: Literal["min", "max"] | None = key("Needed if the metric has no direction of its own", None)
+
+
+@dataclass(kw_only=True)
+class LaterInterval(Section):
+    """An item of `evaluate.then`."""
+
+    start: Position = key("From here on")
+    every: Interval = key("How often")
+
+
+@dataclass(kw_only=True)
+class Evaluate(Section):
+    """The `evaluate` section."""
+
+    every: Interval | None = key("How often, besides the end of the stage", None)
+    start: Position = key("Nothing is evaluated before this", parse(0))
+    then: list[LaterInterval] = key("Intervals that take the place of `every` later in the stage", list)
+    best: Best | None = key("The metric whose best checkpoint is kept", None)
+    weights: Literal["average", "live"] | None = key("What is scored and exported; the average if there is one", None)
+
+
+@dataclass(kw_only=True)
+class Checkpoint(Section):
+    """The `checkpoint` section."""
+
+    every: IntervalOrTime = key("How often, besides the end of the stage", parse("10 min", tuple(SECONDS)))
+    keep: PositiveInt = key("How many of the latest stay, besides the best", 3)
+    keep_every: Interval | None = key("Save at this interval too, and keep those for good", None)
+
+
+@dataclass(kw_only=True)
+class Log(Section):
+    """The `log` section."""
+
+    every: Interval = key("How often a training line is written", parse(50))
+    timing: bool = key("Measure where each step's time goes; synchronises the device", False)
+
+
+@dataclass(kw_only=True)
+class Runtime(Section):
+    """The `runtime` section."""
+
+    device: Literal["auto", "cpu", "cuda", "mps"] = key("`auto` takes an accelerator if any", "auto", incidental=True)
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = key("`auto` is bf16 where the hardware has it", "fp32")
+    strategy: Literal["auto"] | Annotated[Any, Component("strategy")] = key(
+        "`single`, `ddp` or `fsdp`; `auto` is `ddp` on several processes", "auto", incidental=True
+    )
+    compile: bool = key("Compile the task's networks", False, incidental=True)
+    channels_last: bool = key("Keep convolution weights in the channels-last layout", False, incidental=True)
+    deterministic: bool = key("Use deterministic kernels only", False, incidental=True)
+    cudnn_benchmark: bool = key("Let cuDNN time its kernels, unless deterministic", True, incidental=True)
+    tf32: bool = key("Allow TF32 in matrix products and convolutions", False)
+    sync_batchnorm: bool = key("BatchNorm uses the statistics of all processes", False)
+    recompute: list[str] = key("Patterns for modules whose activations are recomputed", list, incidental=True)
+    threads: PositiveInt | None = key("Threads per process; by default as at the first start", None, incidental=True)
+    affinity: bool = key("Pin each process to its share of the cores, near its GPU", False, incidental=True)
+    time_limit: Time | None = key("Save and stop, as on a signal, after this long", None, incidental=True)
+    watchdog: Time | None = key("Print every thread's stack when a step takes this long", None, incidental=True)
+    rollbacks: NonNegativeInt = key("How many non-finite steps to roll back and skip", 0, incidental=True)
+
+
+@dataclass(kw_only=True)
+class ClientTask(Section):
+    """An item of a named client's `tasks`."""
+
+    data: Data = key("Merged over the stage's, as the next four are", None)
+    optimizer: Optimizer | None = key("Its own optimizer", None)
+    schedule: Schedule | None = key("Its own schedule", None)
+    param_groups: dict[str, GroupRule] = key("Its own rules", dict)
+    gradient_transforms: list[Annotated[Any, Component("gradient_transform")]] = key("Its own", list)
+    local_length: Length | None = key("In place of the federation's", None)
+    rounds_per_task: PositiveInt | None = key("In place of the federation's", None)
+    inherit: bool = key("Whether the stage's settings lie beneath these", True, incidental=True)
+
+
+@dataclass(kw_only=True)
+class Client(ClientTask):
+    """An entry of `federation.clients`. Loading moves all its settings into its `tasks`."""
+
+    tasks: list[ClientTask] = key("In order, each merged over the client's own settings", list)
+
+
+@dataclass(kw_only=True)
+class Federation(Section):
+    """The `federation` section."""
+
+    method: Annotated[Any, Component("federated_method")] | None = key("`fedavg` by default", None, implied="fedavg")
+    partition: Annotated[Any, Component("partition")] | None = key("Shares `data.train` out among clients", None)
+    clients: dict[str, Client] = key(
+        "Named clients with their own settings, in place of a partition", dict, ordered=True
+    )
+    clients_per_round: PositiveInt | None = key("Picked at random; all by default", None)
+    local_length: Length = key("How long a client trains in a round, in steps or epochs", parse("1 epoch"))
+    rounds_per_task: PositiveInt | None = key("A client moves on after this many rounds of its own", None)
+    dropout: Annotated[float, Field(ge=0, lt=1)] = key("The chance that a picked client does not turn up", 0.0)
+    local: list[str] = key("Patterns for what stays with each client", list)
+    server_optimizer: Optimizer | None = key("Steps against the mean change, in place of the method's", None)
+    keep_optimizer: bool = key("A client keeps its optimizer's state between rounds", False)
+    score_local: bool | None = key(
+        "Also score each client's own model; by default on its own splits", None, incidental=True
+    )
+    memory_mb: NonNegativeFloat = key("Client state beyond this goes to disk", 1024, incidental=True)
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        has_partition = self.partition is not None
+        has_clients = bool(self.clients)
+        if has_partition == has_clients:
+            yield "partition", "a federation needs either a `partition` or named `clients`"
+        if self.local_length.unit == "rounds":
+            yield "local_length", "counts a client's steps or epochs within one round"
+        for name, client in self.clients.items():
+            if any(task.data and task.data.train.streams for task in client.tasks):
+                yield f"clients.{name}", "a client reads one stream"
