@@ -10,11 +10,11 @@ import pytest
 import torch
 from helpers import assert_same_bits, config, eventful, refusal, snapshot, steps_saved, stop_at, weights
 from safetensors.torch import load_file
-from segue.store.manifest import Checkpoint
 
 import segue
 from segue.checkpoint import writing
 from segue.checkpoint.reading import read
+from segue.store.checkpoints import Checkpoint
 
 NEWEST = Path("run/stages/main/checkpoints/step-4")
 
@@ -34,7 +34,7 @@ def test_state_comes_back_as_it_was(tmp_path):
         "tensors": {1: torch.ones(2, 3).T, "1": torch.tensor(2, dtype=torch.bfloat16), "@rank": torch.zeros(0, 2)},
         "generator": np.random.default_rng(0).bit_generator.state,
     }
-    writer = writing.Writer(tmp_path)
+    writer = writing.CheckpointWriter(tmp_path)
     writer.save(1, state, set, lambda: None)
     writer.close()
     assert repr(read(Checkpoint(tmp_path, 1))) == repr(state)
@@ -109,7 +109,7 @@ def test_a_full_disk(monkeypatch):
     settings = eventful(checkpoint={"every": 2, "keep": 1})
     stop_at(settings, "run", 4)
     with monkeypatch.context() as patch, pytest.raises(segue.SegueError, match=r"step-6: No space left on device"):
-        patch.setattr(writing, "save_file", full)
+        patch.setattr("segue.checkpoint.weights.save_file", full)
         segue.train(settings, out="run")
     segue.train(settings, out="run")
     segue.train(settings, out="straight")

@@ -22,8 +22,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_close_weights, assert_same_bits, config, interrupted, lines, merged, write
-from segue.run.plan import make_plan
-from segue.run.rehearsal import rehearse_all
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset
 
@@ -31,6 +29,7 @@ import segue
 from segue.config import catalog
 from segue.config.loading import load
 from segue.parts.supervised import Classification
+from segue.tools import check as checking
 
 SEEDS = [6, 66, 74, 155, 309, 628, 698, 718, 725, 1009, 1345, 2397, 2708, 3760]
 HERE = "test_combinations"
@@ -408,7 +407,7 @@ def ignores_ranks(stage):
 def check(settings):
     """What `segue check` does."""
     with compiling(settings):
-        return rehearse_all(make_plan(load(settings, []), None, []))
+        return checking.check(load(settings, []))
 
 
 def compiling(settings):

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_same_bits, command, config, lines, refusal, stop_at, write
-from segue.run.identity import essence
 from torch import nn
 
 import segue
@@ -16,6 +15,7 @@ from segue.config.loading import load
 from segue.data.datasets import weights_of
 from segue.data.samplers import Grouped, RepeatedAugmentation
 from segue.parts.datasets.combined import Mixture, Repeat
+from segue.plan.identity import identity_settings
 from segue.tools.report.page import write_report
 
 FEDERATED = {"federation": {"partition": {"type": "iid", "clients": 2}, "local_length": 1}, "length": 4}
@@ -58,7 +58,7 @@ def test_any_component_with_state_resumes(changes):
 def test_writing_out_a_default_component_changes_no_identity():
     spelt = {"schedule": "constant", "loop": "standard", "data__train__collate": "stack"}
     one, other = (config(**FEDERATED), config(**FEDERATED, **spelt, federation__method="fedavg"))
-    assert essence(load(one).stages[0].settings) == essence(load(other).stages[0].settings)
+    assert identity_settings(load(one).stages[0].settings) == identity_settings(load(other).stages[0].settings)
 
 
 def bare_loop(ctx):

@@ -19,7 +19,6 @@ from helpers import (
     weights,
     write,
 )
-from segue.store.manifest import Checkpoint
 from toys import METHODS, data, federation, lively
 
 import segue
@@ -27,6 +26,7 @@ from segue.checkpoint.reading import read
 from segue.config import catalog
 from segue.federated import partitions
 from segue.federated.methods.fedstil import relevance
+from segue.store.checkpoints import Checkpoint
 from segue.tools.report.page import write_report
 
 

@@ -18,14 +18,14 @@ import torch
 from helpers import config, shown, write
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from segue.store.manifest import MANIFEST, STATE, Checkpoint, describe_file
 
 import segue
 from segue._utils.durations import COUNTED, SECONDS, Clock, parse
 from segue.checkpoint.reading import newest_whole, read
-from segue.checkpoint.writing import Writer
+from segue.checkpoint.writing import CheckpointWriter
 from segue.config.loading import load, to_yaml
 from segue.jobs.flow.files import flo_bytes, pfm_bytes, read_flow
+from segue.store.checkpoints import MANIFEST, STATE, Checkpoint, describe_file
 
 fuzz = settings(max_examples=int(os.environ.get("SEGUE_FUZZ_EXAMPLES", 80)), suppress_health_check=list(HealthCheck))
 
@@ -183,7 +183,7 @@ json_values = trees_of(
 @pytest.fixture
 def checkpoint(tmp_path):
     others = [deque([1], 2), {1: b"x"}, defaultdict(int), float("inf"), torch.half, torch.ones(1).to_sparse(), {1}]
-    writer = Writer(tmp_path)
+    writer = CheckpointWriter(tmp_path)
     writer.save(1, {"a": {"x": torch.ones(2), "y": np.ones(2), "z": others}}, set, lambda: None)
     writer.close()
     saved = Checkpoint(tmp_path, 1)
@@ -191,7 +191,7 @@ def checkpoint(tmp_path):
 
 
 def reads_or_is_refused(saved):
-    for reader in (lambda: read(saved), lambda: newest_whole(saved.stage)):
+    for reader in (lambda: read(saved), lambda: newest_whole(saved.stage_folder)):
         with contextlib.suppress(segue.InputError):
             reader()
 

@@ -5,12 +5,14 @@ import pytest
 import torch
 import toys
 from helpers import assert_close_weights, assert_same_bits, config, lines, merged, stop_at, weights
-from segue.store.manifest import Checkpoint
 from toys import data, pulled
 
 import segue
 from segue.checkpoint.reading import read
+from segue.engine.state import EngineState
 from segue.lifelong.methods.icarl import herd
+from segue.runtime.topology import Topology
+from segue.store.checkpoints import Checkpoint
 
 
 def state(stage, step):
@@ -86,7 +88,7 @@ def test_icarls_distillation_by_hand():
     method.load_state_dict(
         {"classes": [0, 1], "teacher": {"model.weight": torch.tensor([[0.0], [2 * np.log(3)]]).float()}}
     )
-    ctx = segue.Context("main", 0, None, task, None, type("Runtime", (), {"device": torch.device("cpu")}))
+    ctx = segue.Context("main", task, None, EngineState(0, None, None, Topology(), None, {}))
     task.loss(batch := torch.ones(1, 1), ctx)
     expected = 3 * 4 * (0.25 * np.log(0.25 / 0.5) + 0.75 * np.log(0.75 / 0.5))
     assert method.loss(batch, ctx)["distillation"].item() == pytest.approx(expected, rel=1e-5)

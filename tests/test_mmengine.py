@@ -13,13 +13,13 @@ import torch
 from helpers import ROOT, assert_same_bits, command, in_process, lines, refusal, weights, write
 
 import segue
+from segue.build.optimizers import build_optimizers
 from segue.cli.main import app
 from segue.config.building import Builder
 from segue.config.loading import load
 from segue.interop.mmengine.importer.reading import read
 from segue.interop.mmengine.importer.translation import translate
 from segue.interop.mmengine.importer.writing import to_yaml
-from segue.optim.optimizers import Optimizers
 
 mmengine = pytest.importorskip("mmengine")
 needs_packages = pytest.mark.skipif(not all(map(find_spec, ("mmpretrain", "mmdet"))), reason="needs their configs")
@@ -286,7 +286,7 @@ def test_parameter_groups_match_mmengines(name, options):
     stage = load(write("run.yaml", to_yaml(translate(original), name)), ["unsettled=null"]).stages[0]
     builder = Builder(0, torch.manual_seed)
     task = builder.build(stage.settings.task)
-    ours = Optimizers(task, stage, builder).named["main"]
+    ours = build_optimizers(task, stage, builder).by_name["main"]
     plain = {key: value for key, value in original["optim_wrapper"].items() if key not in ("type", "loss_scale")}
     with scoped("mmpretrain"):
         theirs = build_optim_wrapper(task.model, restored(plain)).optimizer

@@ -13,7 +13,7 @@ from segue.config.building import Builder
 from segue.config.loading import load
 from segue.jobs.language.task import LanguageModel, perplexity
 from segue.jobs.vision.segmentation.iou import MeanIoU
-from segue.lifelong.methods.importance import grown
+from segue.lifelong.methods.importance import grown_to
 from segue.parts.supervised import Supervised
 
 IMAGE, CLIP = [3, 64, 64], [3, 4, 16, 16]
@@ -162,7 +162,10 @@ def test_ignored_pixels_count_in_no_loss_and_reach_metrics_as_stated(own, task_l
 def test_bound_class_weights_and_remembered_weights_follow_the_device():
     task = Supervised(nn.Linear(2, 3), {"ce": partial(nn.functional.cross_entropy, weight=torch.ones(3))}).to("meta")
     task.loss((torch.ones(4, 2, device="meta"), torch.ones(4, dtype=torch.long, device="meta")), None)
-    assert task.terms["ce"].keywords["weight"].is_meta and grown(torch.ones(3), task.model.bias).is_meta
+    assert (
+        task.terms["ce"].keywords["weight"].is_meta
+        and grown_to({"bias": task.model.bias}, {"bias": torch.ones(3)})["bias"].is_meta
+    )
 
 
 def test_a_deterministic_loss_over_pixels_takes_rows_off_the_cpu(monkeypatch):

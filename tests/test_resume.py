@@ -209,7 +209,7 @@ def test_a_foreign_folder_is_never_written_into():
 
 def test_a_second_live_process_is_refused():
     stop_at(config(), "run", 1)
-    with RunFolder(Path("run")).claimed():
+    with RunFolder(Path("run")).locked():
         assert "in use" in refusal(config())
 
 
@@ -313,7 +313,7 @@ class Rotating:
 
 
 def own_step(ctx):
-    ctx.optimization.clear_gradients()
+    ctx.task.zero_grad()
     ctx.task.loss(ctx.micro_batches[0], ctx)["ce"].backward()
     ctx.optimizers["main"].step()
 

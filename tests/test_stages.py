@@ -21,7 +21,7 @@ from helpers import (
 
 import segue
 from segue.config.loading import load
-from segue.run import identity
+from segue.plan import identity
 
 THREE = {
     "head": {"train_only": ["model.head"], "length": 2},
@@ -206,8 +206,8 @@ def test_identities_leave_out_defaults_and_spelling():
     spelt = config(
         optimizer={"type": "SGD", "lr": "1e-1", "momentum": 0.9, "nesterov": False}, runtime={"precision": "fp32"}
     )
-    essence = identity.essence(load(spelt).stages[0].settings)
-    assert json.dumps(essence, sort_keys=True) == (
+    identified = identity.identity_settings(load(spelt).stages[0].settings)
+    assert json.dumps(identified, sort_keys=True) == (
         '{"data": {"train": {"batch_size": 6, "dataset": {"type": "parts.Points"}}}, "length": "8 steps", '
         '"optimizer": {"lr": 0.1, "momentum": 0.9, "type": "SGD"}, '
         '"task": {"model": {"type": "parts.Net"}, "type": "classification"}}'

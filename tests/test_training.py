@@ -28,8 +28,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import segue
-from segue.config.settings import Runtime
-from segue.runtime.device import configured
+from segue.runtime.device import TorchSwitches
 
 
 @pytest.mark.parametrize(("name", "options"), [("SGD", {"momentum": 0.9}), ("AdamW", {"fused": True})])
@@ -263,7 +262,7 @@ def test_a_gpus_switches_are_set_and_put_back(monkeypatch, callers, allowed):
     monkeypatch.setattr(os, "environ", {})
     matmul.fp32_precision = callers
     try:
-        with configured(Runtime(tf32=allowed), torch.device("cuda"), 1):
+        with TorchSwitches(1, False, False, tf32=allowed).applied(torch.device("cuda")):
             assert matmul.allow_tf32 == cudnn.allow_tf32 == allowed and "CUBLAS_WORKSPACE_CONFIG" in os.environ
         assert matmul.fp32_precision == callers and cudnn.allow_tf32
     finally:
@@ -325,7 +324,7 @@ class Littering:
 
 def test_an_accelerators_stage_first_frees_what_earlier_ones_left():
     Littering().on_stage_start(None)
-    with configured(Runtime(), torch.device("mps"), 1):
+    with TorchSwitches(1, False, False, False).applied(torch.device("mps")):
         assert list(Path().glob("freed-by-*"))
 
 

@@ -7,7 +7,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import segue
-from segue.data.transforms import Applied
+from segue.data.transforms import WrappedTransform
 from segue.jobs.vision.transforms.colour import ColorJitter, Normalize, RandomErasing
 from segue.jobs.vision.transforms.geometry import RandomCrop, RandomFlip, RandomResizedCrop
 from segue.jobs.vision.transforms.mixing import CutMix, MixUp
@@ -18,7 +18,7 @@ LABELS = torch.arange(16)
 
 def apply(transform, batch):
     torch.manual_seed(0)
-    return Applied(transform)(batch, segue.Rows(torch.arange(16), 16, torch.device("cpu")))
+    return WrappedTransform(transform)(batch, segue.Rows(torch.arange(16), 16, torch.device("cpu")))
 
 
 class Keeping(parts.Recorder):
@@ -96,8 +96,8 @@ def test_mixed_targets_match_the_mixed_pixels(mixer):
 
 def test_what_a_transform_is_given():
     sample = IMAGES[0], 3
-    assert Applied(lambda x: x.shape)(sample) == ((3, 8, 10), 3)
-    assert Applied(lambda sample: len(sample))(sample) == 2
-    assert Applied(v2.Resize((4, 4)))({"image": IMAGES[0], "label": 3})["image"].shape == (3, 4, 4)
-    assert Applied(v2.Resize((4, 4)))((IMAGES[0], tv_tensors.Mask(torch.zeros(8, 10))))[1].shape == (4, 4)
-    assert Applied(v2.Resize((4, 4)))((IMAGES[0], tv_tensors.Mask(torch.zeros(8, 10))))[0].shape == (3, 4, 4)
+    assert WrappedTransform(lambda x: x.shape)(sample) == ((3, 8, 10), 3)
+    assert WrappedTransform(lambda sample: len(sample))(sample) == 2
+    assert WrappedTransform(v2.Resize((4, 4)))({"image": IMAGES[0], "label": 3})["image"].shape == (3, 4, 4)
+    assert WrappedTransform(v2.Resize((4, 4)))((IMAGES[0], tv_tensors.Mask(torch.zeros(8, 10))))[1].shape == (4, 4)
+    assert WrappedTransform(v2.Resize((4, 4)))((IMAGES[0], tv_tensors.Mask(torch.zeros(8, 10))))[0].shape == (3, 4, 4)

@@ -212,7 +212,7 @@ def test_without_a_split_a_random_crop_becomes_the_middle():
     assert results == [results[0]] * 4 and results[0]["class"] == "red"
     shutil.rmtree("train/grün")
     with pytest.raises(segue.InputError, match="class 0 is 'red' here"):
-        list(score("run", [f"data.test.dataset={json.dumps(dataset)}"], [], None, False))
+        score("run", [f"data.test.dataset={json.dumps(dataset)}"], [], None)
 
 
 class Listing(segue.Task):

@@ -19,7 +19,7 @@ from segue.build.weights import EarlierStage, carry_weights, initialize
 from segue.config.building import Builder
 from segue.config.loading import Stage
 from segue.config.nodes import KeyPath
-from segue.config.settings import EvalSplit, Split
+from segue.config.sections import EvalSplit, Split
 from segue.config.spec import Spec
 from segue.data.batches import BatchSplitter
 from segue.data.streams import Stream

@@ -6,11 +6,11 @@ from typing import Any
 from torch.utils.data import Subset
 
 from segue._utils.randomness import reseed
-from segue.config import settings
+from segue.config import sections
 from segue.config.building import Builder
 from segue.config.loading import Stage
 from segue.config.nodes import KeyPath, dotted
-from segue.config.settings import TRAIN
+from segue.config.sections import TRAIN
 from segue.config.spec import render
 from segue.data import datasets
 from segue.data.wrappers import AnyDataset, spread_indices
@@ -49,7 +49,7 @@ def build_datasets(stage: Stage, group: Group, with_manual: bool = False) -> Sta
     built = {}
     with group.rank_zero_first():
         for path, split in stage.settings.all_splits().items():
-            is_manual = isinstance(split, settings.EvalSplit) and split.when == "manual"
+            is_manual = isinstance(split, sections.EvalSplit) and split.when == "manual"
             if with_manual or not is_manual:
                 with stage.at(*path):
                     built[path] = build_dataset(split, builder)
@@ -59,12 +59,12 @@ def build_datasets(stage: Stage, group: Group, with_manual: bool = False) -> Sta
     return data
 
 
-def build_dataset(split: settings.Split, builder: Builder) -> AnyDataset:
+def build_dataset(split: sections.Split, builder: Builder) -> AnyDataset:
     dataset = builder.build(split.dataset)
     if datasets.is_iterable(dataset):
         if not isinstance(split.subset, int | None):
             raise InputError("the `subset` of an iterable dataset can only be a count")
-        if isinstance(split, settings.Stream) and split.sampler:
+        if isinstance(split, sections.Stream) and split.sampler:
             raise InputError("an iterable dataset has its own order, and takes no `sampler`")
         return dataset
     if split.subset is not None:
@@ -74,8 +74,8 @@ def build_dataset(split: settings.Split, builder: Builder) -> AnyDataset:
     return dataset
 
 
-def _subset_indices(subset: int | float | list[int] | settings.Range, size: int) -> range | list[int]:
-    if isinstance(subset, settings.Range):
+def _subset_indices(subset: int | float | list[int] | sections.Range, size: int) -> range | list[int]:
+    if isinstance(subset, sections.Range):
         return range(size)[subset.start : subset.stop]
     if not isinstance(subset, list):
         return spread_indices(size, subset) if size else []

@@ -9,7 +9,7 @@ from torch import nn
 from segue import protocols
 from segue._utils import patterns
 from segue.config.loading import Stage
-from segue.config.settings import GroupRule, LayerDecay
+from segue.config.sections import GroupRule, LayerDecay
 
 
 @dataclass

@@ -14,7 +14,8 @@ from segue.build.assembly import Assembly
 from segue.build.datasets import StageData
 from segue.build.training_streams import build_clock, open_training_streams
 from segue.config.catalog import PLUGINS
-from segue.config.settings import EvalSplit, Settings
+from segue.config.sections import EvalSplit
+from segue.config.settings import Settings
 from segue.data.batches import Batch
 from segue.data.streams import Stream, side_by_side
 from segue.engine.context import Context

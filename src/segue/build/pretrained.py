@@ -15,7 +15,7 @@ from segue._utils.notices import say
 from segue._utils.randomness import reseed
 from segue.checkpoint.reading import read
 from segue.config.building import Builder
-from segue.config.settings import Pretrained
+from segue.config.sections import Pretrained
 from segue.config.spec import AsIs, Spec
 from segue.errors import InputError, suggest
 from segue.store.addresses import find_checkpoint, split_address

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from segue._utils.seeds import derive
-from segue.config import settings
+from segue.config import sections
 from segue.config.building import Builder
 from segue.config.loading import Stage
 from segue.config.nodes import KeyPath, dotted
@@ -28,7 +28,7 @@ def stream_seed(stage: Stage, path: KeyPath, seed: int | None = None) -> int:
 
 def build_stream(
     path: KeyPath,
-    split: settings.Split,
+    split: sections.Split,
     dataset: AnyDataset,
     builder: Builder,
     *,
@@ -49,7 +49,7 @@ def build_stream(
     return IndexedStream(dataset, sampler, pipeline, splitter, seed, drop_last, workers)
 
 
-def _build_pipeline(path: KeyPath, split: settings.Split, builder: Builder, device: torch.device) -> Pipeline:
+def _build_pipeline(path: KeyPath, split: sections.Split, builder: Builder, device: torch.device) -> Pipeline:
     transforms = [WrappedTransform(transform) for transform in builder.build(split.transforms)]
     batch_transforms = [WrappedTransform(transform) for transform in builder.build(split.batch_transforms)]
     for transform in batch_transforms:
@@ -60,8 +60,8 @@ def _build_pipeline(path: KeyPath, split: settings.Split, builder: Builder, devi
     return Pipeline(dotted(path), transforms, collate, batch_transforms, device, split.skip_unreadable)
 
 
-def _build_sampler(split: settings.Split, dataset: AnyDataset, builder: Builder) -> Iterable[int]:
-    if not isinstance(split, settings.Stream):
+def _build_sampler(split: sections.Split, dataset: AnyDataset, builder: Builder) -> Iterable[int]:
+    if not isinstance(split, sections.Stream):
         return samplers.Sequential(dataset)
     if split.sampler:
         return builder.build(split.sampler, dataset=dataset, data_source=dataset, batch_size=split.batch_size)

@@ -13,7 +13,7 @@ from segue.build.plugin import Plugin, Procedure, plugin_class
 from segue.checkpoint.reading import read
 from segue.config.loading import Stage
 from segue.config.nodes import KeyPath, dotted
-from segue.config.settings import EvalSplit
+from segue.config.sections import EvalSplit
 from segue.config.spec import AsIs, Spec, walk
 from segue.data.streams import Stream
 from segue.engine.best import BestScore

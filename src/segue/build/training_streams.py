@@ -4,7 +4,7 @@ from segue._utils.durations import Clock, Duration
 from segue.build.assembly import Assembly
 from segue.build.datasets import StageData
 from segue.config.loading import Stage
-from segue.config.settings import TRAIN
+from segue.config.sections import TRAIN
 from segue.config.spec import walk
 from segue.data.batches import BatchSplitter
 from segue.data.iterable import IterableStream

@@ -17,7 +17,6 @@ from segue.config.sections import (
     Checkpoint,
     ClientTask,
     Data,
-    EvalSplit,
     Evaluate,
     Federation,
     GroupRule,
@@ -28,33 +27,14 @@ from segue.config.sections import (
     Optimizer,
     Phase,
     Pretrained,
-    Range,
     Runtime,
     Schedule,
     Schedules,
     Split,
-    Stream,
-    TrainSplit,
     key,
 )
 from segue.config.spec import Component, Section, Spec, walk
 from segue.errors import suggest
-
-__all__ = [
-    "TRAIN",
-    "ClientTask",
-    "EvalSplit",
-    "Federation",
-    "GroupRule",
-    "LayerDecay",
-    "Pretrained",
-    "Range",
-    "Runtime",
-    "Settings",
-    "Split",
-    "Stream",
-    "TrainSplit",
-]
 
 
 @dataclass(kw_only=True)

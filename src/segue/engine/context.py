@@ -153,7 +153,7 @@ class Context:
 
 def engine_of(ctx: Context) -> EngineState:
     """The engine's own state. It hangs on the context because a user's step function hands nothing else back."""
-    return ctx._engine
+    return ctx._engine  # noqa: SLF001
 
 
 def reseed_for(ctx: Context, *purpose: int | str) -> None:

@@ -39,7 +39,9 @@ def as_terms(losses: Losses) -> dict[str, Tensor]:
     for name, value in terms.items():
         if not isinstance(value, Tensor) or value.numel() != 1:
             what = f"tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-            raise InputError(f"the loss term {name!r} is a {what}; a loss is a tensor of one number, or a dict of those")
+            raise InputError(
+                f"the loss term {name!r} is a {what}; a loss is a tensor of one number, or a dict of those"
+            )
     return terms
 
 

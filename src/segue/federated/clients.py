@@ -16,10 +16,10 @@ from segue.build.assembly import Assembly
 from segue.build.datasets import StageData
 from segue.build.optimizers import build_optimizers
 from segue.build.streams import stream_seed
-from segue.config import settings
+from segue.config import sections
 from segue.config.loading import Stage
 from segue.config.nodes import KeyPath
-from segue.config.settings import TRAIN
+from segue.config.sections import TRAIN
 from segue.data.batches import BatchSplitter
 from segue.data.indexed import IndexedStream
 from segue.data.wrappers import AnyDataset
@@ -75,7 +75,7 @@ def client_and_task(path: KeyPath) -> tuple[str, str]:
 
 
 class ClientsBuilder:
-    def __init__(self, assembly: Assembly, data: StageData, federation: settings.Federation, ctx: Context) -> None:
+    def __init__(self, assembly: Assembly, data: StageData, federation: sections.Federation, ctx: Context) -> None:
         self._assembly = assembly
         self._stage = assembly.stage
         self._data = data
@@ -108,7 +108,7 @@ class ClientsBuilder:
         )
         self._clients.setdefault(client, []).append(task)
 
-    def _add_named(self, path: KeyPath, own: settings.ClientTask) -> None:
+    def _add_named(self, path: KeyPath, own: sections.ClientTask) -> None:
         client, name = client_and_task(path)
         seed = self._seed_of(client, name)
         merged = dataclasses.replace(
@@ -135,7 +135,7 @@ class ClientsBuilder:
         seed = self._stage.settings.seed
         return derive(seed, "client", client, task) if self._clients else seed
 
-    def _open_stream(self, path: KeyPath, split: settings.TrainSplit, dataset: AnyDataset, seed: int) -> IndexedStream:
+    def _open_stream(self, path: KeyPath, split: sections.TrainSplit, dataset: AnyDataset, seed: int) -> IndexedStream:
         size = len(dataset)
         drop_last = split.drop_last and size >= split.batch_size
         # BatchNorm cannot train on one vector, and among many clients some epoch will end with one.

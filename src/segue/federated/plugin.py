@@ -16,7 +16,7 @@ from segue.build.assembly import Assembly
 from segue.build.datasets import StageData
 from segue.build.plugin import Plugin, Procedure
 from segue.config.nodes import KeyPath
-from segue.config.settings import TRAIN, EvalSplit
+from segue.config.sections import TRAIN, EvalSplit
 from segue.data.batches import Batch
 from segue.data.datasets import is_iterable
 from segue.data.wrappers import AnyDataset

@@ -8,7 +8,7 @@ from segue.build.datasets import StageData, new_builder
 from segue.build.streams import build_stream
 from segue.config.checking import is_inferred
 from segue.config.loading import Stage
-from segue.config.settings import TRAIN
+from segue.config.sections import TRAIN
 from segue.config.signatures import signature_of
 from segue.config.spec import Spec, walk
 from segue.data.batches import BatchSplitter

@@ -11,7 +11,7 @@ from segue.build.declarations import ask_factory
 from segue.build.runtime import device_of, torch_switches
 from segue.build.training import Training, assemble
 from segue.config.nodes import dotted
-from segue.config.settings import TRAIN
+from segue.config.sections import TRAIN
 from segue.config.spec import Spec, walk
 from segue.data.batches import BatchSplitter
 from segue.data.indexed import IndexedStream

@@ -38,7 +38,7 @@ class RunRecords:
         """The content of `stage.json` for a stage that starts, or resumes from this checkpoint."""
         settings = planned.stage.settings
         parent_record = self._folder.record(planned.parent[0]) if planned.parent else {}
-        record = planned.record | {
+        record: Document = planned.record | {
             "position": planned.position,
             "settings": planned.identity_settings,
             "facts": planned.facts,

@@ -17,7 +17,7 @@ from segue._utils.files import unused
 from segue.build.datasets import StageData, build_datasets, new_builder
 from segue.build.streams import build_stream, stream_seed
 from segue.config.loading import Config, Stage
-from segue.config.settings import TRAIN
+from segue.config.sections import TRAIN
 from segue.data.batches import Batch, BatchSplitter
 from segue.data.fields import target_of
 from segue.data.indexed import IndexedStream

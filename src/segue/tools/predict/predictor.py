@@ -131,7 +131,7 @@ class Predictor:
             else:
                 yield source, self.preprocessing.sample(inputs)
 
-    def keep(self, content: Image.Image | bytes, name: str) -> Image.Image | bytes | str:
+    def keep(self, content: Image.Image | bytes, name: str) -> Any:
         """For a predictor component: write a result into `out` and return its path. Without `out`, return the result.
 
         Args:

@@ -21,7 +21,7 @@ from segue._utils import trees
 from segue._utils.notices import warn
 from segue.build.datasets import new_builder
 from segue.build.declarations import ask_factory
-from segue.config.settings import Data, Split
+from segue.config.sections import Data, Split
 from segue.config.signatures import signature_of
 from segue.config.spec import AsIs, Spec, walk
 from segue.data.collation import image_to_tensor

@@ -11,7 +11,8 @@ import numpy as np
 from pydantic_core import from_json
 
 from segue.errors import InputError, suggest
-from segue.store.folder import METRICS, TIMINGS, RunFolder, split_address
+from segue.store.addresses import split_address
+from segue.store.folder import METRICS, TIMINGS, RunFolder
 from segue.store.status import status_of
 
 

@@ -17,7 +17,7 @@ from segue._utils.files import read_json, unused, write_text
 from segue.config.loading import to_yaml
 from segue.errors import InputError
 from segue.store.folder import IMAGES, TABLES
-from segue.store.status import CLIENTS, headline
+from segue.store.log import CLIENTS, headline
 from segue.tools.report import figures, tables
 from segue.tools.report.history import Curve, History, read_histories
 

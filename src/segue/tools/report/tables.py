@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from segue.store.status import headline
+from segue.store.log import headline
 from segue.tools.report.history import History
 
 Table = list[list[str]]
