@@ -26,9 +26,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 FIRST_RELEASE = "35bf1cd"
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT / "tests" / "releases"))
 
-from releases.golden_runs import CONFIGS, FOLDER, final_weights, summarise  # noqa: E402
+from golden_runs import CONFIGS, FOLDER, final_weights, summarise  # noqa: E402
 
 ON_TWO_PROCESSES = {
     "augmentation": ["runtime.sync_batchnorm=true"],

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -17,3 +18,31 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for record in (parts.LOADED, parts.SEEN, parts.EVENTS):
         record.clear()
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    from helpers import PYTHONPATH
+
+    from segue.cli.main import main
+
+    monkeypatch.setenv("PYTHONPATH", PYTHONPATH)
+
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["segue", *arguments])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        printed = capsys.readouterr()
+        assert caught.value.code == status, printed.err
+        return printed
+
+    return call
+
+
+@pytest.fixture
+def run():
+    """The folder of a finished run on the pictures in `train`."""
+    from setups import train_on_photos
+
+    return train_on_photos()

@@ -5,7 +5,7 @@ import runpy
 
 import pytest
 import torch
-from releases.golden_runs import CONFIGS, FOLDER, final_weights, summarise
+from golden_runs import CONFIGS, FOLDER, final_weights, summarise
 from safetensors.torch import load_file
 
 import segue

@@ -8,6 +8,7 @@ import torch
 from helpers import REAL_DATA, assert_same_bits, in_process, stop_at, write
 from PIL import Image
 from safetensors.torch import load_file
+from setups import TINY_FLOW
 
 import segue
 from segue.jobs.flow import datasets, transforms
@@ -15,13 +16,6 @@ from segue.jobs.flow.files import flo_bytes, pfm_bytes, read_flow
 from segue.jobs.flow.generated import FlyingShapes
 from segue.jobs.flow.network import Pyramid, correlate, warp
 from segue.jobs.flow.task import EndPointError, Flow, Outliers
-
-TINY = {
-    "_base_": "flow",
-    "task": {"model": {"width": 8}},
-    "data": {"train": {"dataset": {"size": 40, "samples": 50}}, "val": {"dataset": {"size": 40, "samples": 2}}},
-    "stages": {"first": {"length": 3}, "stacked": {"length": 3}},
-}
 
 
 def png(values):
@@ -123,9 +117,9 @@ def test_raft_by_name_and_disparity_at_any_size():
 
 
 def test_the_recipe_stacks_resumes_and_predicts(capsys):
-    segue.train(TINY, out="run")
-    stop_at(TINY, "stopped", "stacked:1")
-    segue.train(TINY, out="stopped")
+    segue.train(TINY_FLOW, out="run")
+    stop_at(TINY_FLOW, "stopped", "stacked:1")
+    segue.train(TINY_FLOW, out="stopped")
     assert_same_bits("run", "stopped")
     first, stacked = (load_file(f"run/stages/{name}/model.safetensors") for name in ("first", "stacked"))
     assert all(torch.equal(first[key], stacked[key]) for key in first) and len(stacked) == 2 * len(first)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import assert_same_bits, in_process, stop_at, write
 from PIL import Image
+from setups import ball, tiny_radiance
 from torch.testing import assert_close
 
 import segue
@@ -86,23 +87,6 @@ def test_a_finer_grid_starts_as_the_coarser_one():
     assert_close(fine.colour(points, points), coarse.colour(points, points))
 
 
-def ball(name="transforms.json", count=9):
-    """A red ball at the origin, from cameras on a circle around it."""
-    frames, (y, x) = [], np.indices((12, 12)) - 5.5
-    Path("images").mkdir(exist_ok=True)
-    for index in range(count):
-        c, s = math.cos(angle := 2 * math.pi * index / count), math.sin(angle)
-        Image.fromarray(np.uint8([200, 0, 0, 255]) * (np.hypot(x, y) < 3.6)[..., None]).save(f"images/{index}.png")
-        frames.append(
-            {
-                "file_path": f"./images/{index}",
-                "transform_matrix": [[c, 0, s, 4 * s], [0, 1, 0, 0], [-s, 0, c, 4 * c], [0, 0, 0, 1]],
-            }
-        )
-    write(name, content := {"camera_angle_x": 0.7, "frames": frames})
-    return content
-
-
 def test_both_forms_give_the_same_cameras():
     content, focal = ball(), 12 / math.tan(0.35)
     frames = [frame | {"file_path": f"images\\{index}.png"} for index, frame in enumerate(content["frames"])]
@@ -135,19 +119,9 @@ def test_missing_images_and_bad_files_are_named():
         Views(Path(write("bad.json", content)))
 
 
-def tiny(recipe, length):
-    data = {split: {"dataset": {"path": "transforms.json", "hold_out": 8}} for split in ("train", "val")}
-    stages = {
-        name: {"length": length, "task": {"samples": 24, "model": {"resolution": size}}}
-        for name, size in (("coarse", 8), ("fine", 16))
-    }
-    data["train"]["batch_size"] = 128
-    return {"_base_": recipe, "data": data, "stages": stages}
-
-
 @pytest.mark.parametrize("recipe", ["lego", "fox"])
 def test_the_recipes_learn_resume_and_render_new_poses(recipe, capsys):
-    content, settings = ball(), tiny(recipe, 60)
+    content, settings = ball(), tiny_radiance(recipe, 60)
     assert segue.train(settings, out="run").metrics["val/psnr"] > 12  # All white would be about 7.
     stop_at(settings, "stopped", "fine:55")
     segue.train(settings, out="stopped")

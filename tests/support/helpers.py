@@ -13,8 +13,10 @@ import segue
 from segue.cli.main import app
 from segue.config.loading import load
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parent
+TESTS = SUPPORT.parent
 ROOT = TESTS.parent
+PYTHONPATH = os.pathsep.join([str(SUPPORT), str(ROOT / "src")])
 REAL_DATA = Path(os.environ.get("SEGUE_TEST_DATA", ROOT.parent / "shared" / "data"))
 
 
@@ -140,7 +142,7 @@ def in_process(capsys, *arguments):
 
 
 def python(*arguments, status=0, **options):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), str(ROOT / "src")])}
+    environment = os.environ | {"PYTHONPATH": PYTHONPATH}
     command = [sys.executable, *map(str, arguments)]
     process = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300, **options)
     assert status is None or process.returncode == status, process.stderr

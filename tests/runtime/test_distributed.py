@@ -9,7 +9,7 @@ import parts
 import pytest
 import torch
 from helpers import (
-    TESTS,
+    SUPPORT,
     assert_close_weights,
     assert_same_bits,
     command,
@@ -25,10 +25,7 @@ from helpers import (
     write,
 )
 from safetensors.torch import load_file
-from test_flow import TINY as FLOW
-from test_lifelong import split_digits
-from test_parameters import GAN
-from test_radiance import ball, tiny
+from setups import GAN, TINY_FLOW, ball, split_digits, tiny_radiance
 from toys import METHODS
 
 import segue
@@ -41,33 +38,6 @@ TORCHRUN = [
     "--rdzv-endpoint=127.0.0.1:0",
     "--local-addr=127.0.0.1",
 ]
-
-
-class Branching(parts.Net):
-    """Some samples use a layer, and none uses another."""
-
-    def __init__(self):
-        super().__init__()
-        self.rare, self.unused = torch.nn.Linear(4, 3), torch.nn.Linear(1, 1)
-
-    def forward(self, x):
-        chosen = x[:, :1] > 1
-        return super().forward(x) + (self.rare(x) * chosen if chosen.any() else 0)
-
-
-class Scaled(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.scale = torch.nn.Parameter(torch.ones(1))
-
-    def forward(self, scores, labels):
-        return torch.nn.functional.cross_entropy(scores * self.scale, labels)
-
-
-class Unbiased(parts.Net):
-    def __init__(self):
-        super().__init__(norm=True)
-        self.backbone[0][1].bias = None  # As `bias=False` leaves it, where torch has that.
 
 
 UNEVEN = {"data__train__dataset__size": 15, "data__train__batch_size": 7, "data__train__dataset__noise": 0.1}
@@ -88,12 +58,12 @@ SAME_TO_ROUNDING = {
     ),
     "dropout": config(task__model__dropout=0.5, data__train__micro_batch_size=1),
     "batchnorm": config(task__model__norm=True, runtime__sync_batchnorm=True),
-    "batchnorm-unbiased": config(task__model="test_distributed.Unbiased", runtime__sync_batchnorm=True),
+    "batchnorm-unbiased": config(task__model="rank_parts.Unbiased", runtime__sync_batchnorm=True),
     "gan": config(**GAN, **UNEVEN),
-    "learnt-loss": config(task__losses={"scaled": "test_distributed.Scaled"}),
+    "learnt-loss": config(task__losses={"scaled": "rank_parts.Scaled"}),
     "mixup": config(**UNEVEN, data__train__batch_transforms=[{"type": "mixup", "alpha": 1}]),
 }
-UNUSED = config(**UNEVEN, task__model="test_distributed.Branching", optimizer__weight_decay=0.1)
+UNUSED = config(**UNEVEN, task__model="rank_parts.Branching", optimizer__weight_decay=0.1)
 SCORED = {"first": "parts.FirstOnly", "all": "parts.in_order"}
 COUNTED = ids(
     "parts.Ids",
@@ -115,7 +85,7 @@ def fsdp(settings):
 
 
 def in_group(size, jobs):
-    python(*TORCHRUN, f"--nproc-per-node={size}", TESTS / "ranks.py", write("jobs.json", {"jobs": jobs}))
+    python(*TORCHRUN, f"--nproc-per-node={size}", SUPPORT / "ranks.py", write("jobs.json", {"jobs": jobs}))
 
 
 @pytest.fixture(scope="module")
@@ -151,8 +121,8 @@ def trained(tmp_path_factory):
                 ("moving", MOVING),
                 *((f"two-{name}", settings) for name, settings in FEDERATED.items()),
                 ("moved", interrupted(FEDERATED["on-disk"], 2)),
-                ("ddp2-flow", FLOW),
-                ("ddp2-radiance", tiny("fox", 3)),
+                ("ddp2-flow", TINY_FLOW),
+                ("ddp2-radiance", tiny_radiance("fox", 3)),
                 ("ddp2-icarl", split_digits("icarl", length=4)),
                 ("resharded", interrupted(fsdp(adam), "head:5")),
                 ("resharded", interrupted(adam, "full:2")),
@@ -166,8 +136,8 @@ def trained(tmp_path_factory):
         for name, settings in (FEDERATED | {"icarl": split_digits("icarl", length=4)}).items():
             segue.train(settings, out=f"one-{name}")
         segue.train(FEDERATED["on-disk"], out="moved")
-        segue.train(FLOW, out="one-flow")
-        segue.train(tiny("fox", 3), out="one-radiance")
+        segue.train(TINY_FLOW, out="one-flow")
+        segue.train(tiny_radiance("fox", 3), out="one-radiance")
     return folder
 
 
@@ -269,18 +239,9 @@ def test_nproc_shows_one_ranks_error_once_and_stops_with_75(trained):
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_ranks_share_the_cores():
-    command(
-        "train", write("c.json", config(hooks={"cores": "test_distributed.Cores"}, runtime__affinity=True)), "--nproc=2"
-    )
+    command("train", write("c.json", config(hooks={"cores": "rank_parts.Cores"}, runtime__affinity=True)), "--nproc=2")
     (threads, one), (_, other) = (json.loads(Path(f"cores-{rank}").read_text()) for rank in (0, 1))
     assert not set(one) & set(other) and threads == len(os.sched_getaffinity(0)) // 2
-
-
-class Cores:
-    def on_stage_end(self, ctx):
-        Path(f"cores-{segue.dist.rank()}").write_text(
-            json.dumps([torch.get_num_threads(), list(os.sched_getaffinity(0))])
-        )
 
 
 def test_collectives_on_one_process():

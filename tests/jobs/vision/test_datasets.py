@@ -4,18 +4,28 @@ import struct
 from pathlib import Path
 
 import numpy as np
-import parts
 import pytest
 import torch
 from helpers import REAL_DATA, assert_same_bits, config, refusal, stop_at, write
 from PIL import Image
-from safetensors.numpy import save_file
 
 import segue
 from segue.jobs.vision.datasets.image_folder import ImageFolder
 from segue.jobs.vision.datasets.small_images import FashionMNIST
 from segue.jobs.vision.images import read_image
-from segue.parts.datasets.arrays import Arrays
+
+
+def test_clips_are_folders_of_frames():
+    for name, order in (("brighter", 1), ("darker", -1)):
+        for clip in "ab":
+            Path(f"clips/{name}/{clip}").mkdir(parents=True)
+            for frame, shade in enumerate(range(0, 240, 20)[::order]):
+                Image.new("L", (6, 6), shade).save(f"clips/{name}/{clip}/f{frame}.png")
+    dataset = {"type": "clip_folder", "root": "clips", "frames": 4}
+    assert (segue.lookup("dataset", "clip_folder")("clips", 4)[0][0][0, :, 0, 0] * 255).tolist() == [20, 80, 140, 200]
+    segue.train(config(task__model="mlp", data={"train": {"dataset": dataset, "batch_size": 4}}), out="run")
+    assert [each["class"] for each in segue.load("run")("clips")] == ["brighter"] * 2 + ["darker"] * 2
+
 
 needs_images = pytest.mark.skipif(not (REAL_DATA / "image_formats").exists(), reason="needs the sample images")
 
@@ -43,31 +53,6 @@ def test_absent_idx_files_are_downloaded(monkeypatch):
 
     monkeypatch.setattr("torchvision.datasets.FashionMNIST", download)
     assert len(FashionMNIST()) == 1
-
-
-@pytest.mark.parametrize("path", [["x.npy", "y.npy"], "both.npz", "both.safetensors"])
-def test_arrays(path):
-    points = parts.Points()
-    x, y = points.x.double().numpy(), points.targets.int().numpy()
-    np.save("x.npy", x.astype(">f8"))
-    np.save("y.npy", y)
-    np.savez("both.npz", labels=y, images=x)
-    save_file({"x": x, "y": y}, "both.safetensors")
-    segue.train(config(task__model="mlp"), out="plain")
-    segue.train(config(task__model="mlp", data__train__dataset={"type": "arrays", "path": path}), out="arrays")
-    assert_same_bits("plain", "arrays")
-
-
-def test_arrays_are_never_unpickled_or_guessed():
-    np.save("objects.npy", np.array([{}], dtype=object))
-    np.savez("odd.npz", a=np.zeros(2), b=np.zeros(3))
-    for path, keys, message in (
-        ("objects.npy", None, "cannot read"),
-        ("odd.npz", None, "`keys`"),
-        ("odd.npz", ["a", "b"], "lengths"),
-    ):
-        with pytest.raises(segue.InputError, match=message):
-            Arrays(Path(path), keys)
 
 
 def picture(path, mode="RGB", colour=(200, 0, 0), size=(8, 6), **options):

@@ -5,6 +5,7 @@ import pytest
 import torch
 import toys
 from helpers import assert_close_weights, assert_same_bits, config, lines, merged, stop_at, weights
+from setups import split_digits
 from toys import data, pulled
 
 import segue
@@ -46,20 +47,6 @@ def test_replay_shares_its_memory_among_tasks_and_joins_the_batch():
 def test_herding_follows_the_mean():
     angles = torch.tensor([0.0, 10.0, 40.0, 70.0, 90.0]).deg2rad()
     assert herd(torch.stack([angles.cos(), angles.sin()], 1), 3) == [2, 3, 1]
-
-
-def split_digits(lifelong, **changes):
-    def only(split, *classes):
-        return {
-            "dataset": {"type": "only_classes", "dataset": {"type": "digits", "split": split}, "classes": list(classes)}
-        }
-
-    stages = {
-        "one": {"data": {"train": only("train", 0, 1), "one": only("test", 0, 1)}},
-        "two": {"data": {"train": only("train", 2, 3), "one": only("test", 0, 1), "two": only("test", 2, 3)}},
-    }
-    base = config(task__model={"type": "mlp", "widths": [16]}, data={"train": {"batch_size": 16}}, stages=stages)
-    return merged(base, {"lifelong": lifelong, "optimizer": {"type": "adam", "lr": 0.02}, "length": 40} | changes)
 
 
 @pytest.mark.parametrize("method", [None, "replay", "icarl"])

@@ -251,3 +251,20 @@ class CountingNet(Net):
 class Exploding(nn.Module):
     def __init__(self):
         raise ValueError("no such layer")
+
+
+class Patches(nn.Module):
+    def __init__(self, input_shape, layers, channels: int = 5):
+        super().__init__()
+        self.block, self.output_specs = layers.block(input_shape[0], channels), {0: segue.Feature(channels, 1)}
+
+    def forward(self, images):
+        return {0: self.block(images)}
+
+
+class StageLog:
+    watches_only = True
+
+    def on_stage_end(self, ctx):
+        with open("stages.txt", "a") as file:
+            print(ctx.stage, file=file)
