@@ -1,0 +1,247 @@
+"""Each use of a private name, against what the library's public interface gives. `test_x` tests the name `x`."""
+
+import ast
+import copy
+import inspect
+import multiprocessing
+from pathlib import Path
+
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from segue._utils import torch_private
+
+
+def test_every_name_has_a_test():
+    names = set()
+    for statement in ast.parse(inspect.getsource(torch_private)).body:
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            names.add(statement.name)
+        else:
+            stored = [node for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store)]
+            names.update(node.id for node in stored if isinstance(node, ast.Name))
+    public = {name for name in names if not name.startswith("_")}
+    assert {"BatchNorm", "lerp_all"} <= public
+    assert not {name for name in public if f"test_{name.lower()}" not in globals()}
+
+
+def layers_under(base):
+    """The names of torch's layers that inherit from `base`, without the lazy ones."""
+    layers = {name: each for name, each in vars(nn).items() if inspect.isclass(each) and not name.startswith("Lazy")}
+    return {name for name, each in layers.items() if issubclass(each, base)}
+
+
+def test_batchnorm():
+    assert layers_under(torch_private.BatchNorm) == {"BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"}
+
+
+def test_convolution():
+    expected = {f"{kind}{dims}d" for kind in ("Conv", "ConvTranspose") for dims in (1, 2, 3)}
+    assert layers_under(torch_private.Convolution) == expected
+
+
+def test_extra_state():
+    class Noting(nn.Module):
+        def get_extra_state(self):
+            return "note"
+
+    assert nn.Sequential(Noting()).state_dict() == {f"0.{torch_private.EXTRA_STATE}": "note"}
+
+
+def test_cpu_has_bf16():
+    found = torch_private.cpu_has_bf16()
+    assert isinstance(found, bool)
+    if hasattr(torch.cpu, "get_capabilities"):
+        capabilities = torch.cpu.get_capabilities()
+        assert found == bool(capabilities.get("avx512_bf16") or capabilities.get("amx_tile"))
+    elif found and Path("/proc/cpuinfo").exists():
+        assert {"avx512_bf16", "amx_tile"} & set(Path("/proc/cpuinfo").read_text().split())
+
+
+def test_lerp_all():
+    tensors, targets = ([torch.randn(3), torch.randn(2, 2)] for _ in range(2))
+    expected = [tensor.lerp(target, 0.25) for tensor, target in zip(tensors, targets, strict=True)]
+    torch_private.lerp_all(tensors, targets, 0.25)
+    torch.testing.assert_close(tensors, expected)
+
+
+def test_registered_parameter():
+    layer, computed = nn.Linear(2, 2), []
+    assert torch_private.registered_parameter(layer, "weight") is layer.get_parameter("weight")
+    nn.utils.parametrizations.weight_norm(layer)
+    layer.parametrizations.weight.register_forward_hook(lambda *_: computed.append(True))
+    assert torch_private.registered_parameter(layer, "weight") is None and not computed
+    assert layer.weight is not None and computed
+
+
+def test_swap_parameter():
+    layer, inputs, source = nn.Linear(2, 3), torch.randn(4, 2), torch.randn(3, 2, requires_grad=True)
+    expected = torch.func.functional_call(layer, {"weight": 2 * source}, inputs)
+    torch_private.swap_parameter(layer, "weight", 2 * source)
+    found = layer(inputs)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(torch.autograd.grad(found.sum(), source), torch.autograd.grad(expected.sum(), source))
+
+
+def versions_seen_on_loading(state):
+    model, seen = nn.Sequential(nn.BatchNorm1d(2)), []
+    model[0].register_load_state_dict_pre_hook(lambda module, state, prefix, versions, *_: seen.append(versions))
+    model.load_state_dict(state)
+    return seen[0]
+
+
+def test_layer_versions():
+    state = nn.Sequential(nn.BatchNorm1d(2)).state_dict()
+    assert torch_private.layer_versions(state)["0"]["version"] == versions_seen_on_loading(state)["version"]
+    assert torch_private.layer_versions(dict(state)) is None
+
+
+def test_with_layer_versions():
+    plain = dict(nn.Sequential(nn.BatchNorm1d(2)).state_dict())
+    assert versions_seen_on_loading(torch_private.with_layer_versions(plain, {"0": {"version": 7}}))["version"] == 7
+    assert "version" not in versions_seen_on_loading(plain)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """Makes `torch.compile` note each run of a compiled graph, and generate no code."""
+    found, real = [], torch.compile
+
+    def backend(graph, example_inputs):
+        def run(*inputs):
+            found.append(graph)
+            return graph(*inputs)
+
+        return run
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: real(function, backend=backend, **options))
+    torch.compiler.reset()
+    yield found
+    torch.compiler.reset()
+
+
+def test_compiling_up_to(runs):
+    sizes = range(2, 14)
+
+    def variants():
+        torch.compiler.reset()
+        runs.clear()
+        double = torch.compile(lambda x: 2 * x, dynamic=False)
+        for size in sizes:
+            double(torch.ones(size))
+        return len(set(runs))
+
+    with torch_private.compiling_up_to(len(sizes)):
+        assert variants() == len(sizes)
+    with torch_private.compiling_up_to(1):
+        assert 1 < variants() < len(sizes), "torch's own limit is back, and is never lowered"
+
+
+class Doubling(nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+MODULES = [Doubling, lambda: nn.Sequential(nn.Linear(2, 2), nn.Tanh())]
+
+
+@pytest.mark.parametrize("make", MODULES, ids=["own", "container"])
+def test_compile_in_place(runs, make):
+    module, inputs = make(), torch.randn(3, 2)
+    expected, keys = module(inputs), list(module.state_dict())
+    torch_private.compile_in_place(module)
+    torch.testing.assert_close(module(inputs), expected)
+    assert len(runs) == 1 and list(module.state_dict()) == keys
+
+
+def test_uncompile(runs):
+    module = Doubling()
+    module.compile()
+    module(torch.ones(2))
+    assert len(runs) == 1
+    torch_private.uncompile(module)
+    assert module(torch.ones(2)).tolist() == [2, 2] and len(runs) == 1
+
+
+class Hiding(IterableDataset):
+    def __iter__(self):
+        yield get_worker_info() is not None
+        torch_private.hide_worker_info()
+        yield get_worker_info() is not None
+
+
+def test_hide_worker_info():
+    assert list(DataLoader(Hiding(), batch_size=None, num_workers=1)) == [True, False]
+
+
+def test_shut_down_workers():
+    before = set(multiprocessing.active_children())
+    iterator = iter(DataLoader(range(100), num_workers=2))
+    next(iterator)
+    workers = set(multiprocessing.active_children()) - before
+    assert len(workers) == 2 and set(torch_private.shut_down_workers(iterator)) == workers
+    for worker in workers:
+        worker.join(30)
+        assert not worker.is_alive()
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        torch.optim.Optimizer.register_step_pre_hook,
+        torch.optim.Optimizer.register_step_post_hook,
+        lambda optimizer, hook: register_optimizer_step_pre_hook(hook),
+        lambda optimizer, hook: register_optimizer_step_post_hook(hook),
+    ],
+    ids=["pre", "post", "global-pre", "global-post"],
+)
+def test_has_step_hooks(register):
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    assert not torch_private.has_step_hooks(optimizer)
+    with register(optimizer, lambda *_: None):
+        assert torch_private.has_step_hooks(optimizer)
+    assert not torch_private.has_step_hooks(optimizer)
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_fused_adam_update(kind, maximize):
+    options = {"lr": 0.1, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.3, "maximize": maximize, "fused": True}
+    own = nn.Parameter(torch.randn(5))
+    torchs = copy.deepcopy(own)
+    direct, reference = kind([own], **options), kind([torchs], **options)
+    own.grad = torchs.grad = torch.randn(5)
+    direct.step()  # The first step makes the state.
+    reference.step()
+
+    own.grad = torchs.grad = torch.randn(5)
+    with torch.no_grad():
+        torch_private.fused_adam_update(direct.param_groups[0], [own.grad], [direct.state[own]])
+    reference.step()
+    torch.testing.assert_close((own, direct.state[own]), (torchs, reference.state[torchs]), rtol=0, atol=0)
+
+
+def mean_of(*values):
+    metric = torchmetrics.MeanMetric()
+    for value in values:
+        metric.update(value)
+    return metric
+
+
+def test_running_state():
+    state = torch_private.running_state(mean_of(1.0, 2.0))
+    assert state.keys() <= vars(mean_of()).keys()
+    assert sorted(float(value) for value in state.values()) == [2, 2, 3]  # The updates, the weight and the sum.
+
+
+def test_set_running_state():
+    metric = mean_of(100.0)
+    assert metric.compute() == 100  # The metric now caches this.
+    torch_private.set_running_state(metric, torch_private.running_state(mean_of(1.0, 2.0)))
+    assert metric.update_count == 2 and metric.compute() == 1.5
+    metric.update(6.0)
+    assert metric.compute() == mean_of(1.0, 2.0, 6.0).compute()
