@@ -18,6 +18,7 @@ def iid(dataset: Any, clients: PositiveInt) -> list[np.ndarray]:
 
     Example:
         length: 20 rounds
+        evaluate: {every: 5 rounds}
         federation: {partition: {type: iid, clients: 10}}
     """
     _require_enough(dataset, clients)
@@ -34,6 +35,7 @@ def dirichlet(dataset: Any, clients: PositiveInt, alpha: PositiveFloat = 0.5) ->
 
     Example:
         length: 20 rounds
+        evaluate: {every: 5 rounds}
         federation: {partition: {type: dirichlet, clients: 10, alpha: 0.1}}
     """
     _require_enough(dataset, clients)
@@ -63,6 +65,7 @@ def shards(dataset: Any, clients: PositiveInt, per_client: PositiveInt = 2) -> l
 
     Example:
         length: 20 rounds
+        evaluate: {every: 5 rounds}
         federation: {partition: {type: shards, clients: 10}}
     """
     _require_enough(dataset, clients * per_client)
@@ -83,6 +86,7 @@ class ByKey:
 
     Example:
         length: 20 rounds
+        evaluate: {every: 5 rounds}
         federation: {partition: {type: by_key, key: targets, clients: 5}, rounds_per_task: 10}
     """
 

@@ -22,6 +22,7 @@ class FedAvgM(FederatedMethod):
 
     Example:
         length: 20 rounds
+        evaluate: {every: 5 rounds}
         federation:
           partition: {type: dirichlet, clients: 10}
           method: {type: fedavgm, momentum: 0.5}
@@ -45,6 +46,7 @@ class FedAdam(FederatedMethod):
 
     Example:
         length: 20 rounds
+        evaluate: {every: 5 rounds}
         federation:
           partition: {type: dirichlet, clients: 10}
           method: {type: fedadam, lr: 0.03}
@@ -63,6 +65,7 @@ class FedBN(FederatedMethod):
 
     Example:
         length: 20 rounds
+        evaluate: {every: 5 rounds}
         federation:
           partition: {type: dirichlet, clients: 10}
           method: fedbn

@@ -19,6 +19,7 @@ class FedCurv(FederatedMethod):
 
     Example:
         length: 20 rounds
+        evaluate: {every: 5 rounds}
         federation:
           partition: {type: dirichlet, clients: 10}
           method: {type: fedcurv, strength: 10}

@@ -15,6 +15,7 @@ class FedProx(FederatedMethod):
 
     Example:
         length: 20 rounds
+        evaluate: {every: 5 rounds}
         federation:
           partition: {type: dirichlet, clients: 10}
           method: {type: fedprox, mu: 0.1}

@@ -87,6 +87,7 @@ class FedSTIL(FederatedMethod):
 
     Example:
         length: 20 rounds
+        evaluate: {every: 5 rounds}
         federation:
           partition: {type: dirichlet, clients: 10}
           method: {type: fedstil, memory: 200}

@@ -47,6 +47,7 @@ class FedWeIT(FederatedMethod):
 
     Example:
         length: 20 rounds
+        evaluate: {every: 5 rounds}
         federation:
           partition: {type: dirichlet, clients: 10}
           method: {type: fedweit, rows_sent: 0.5}
