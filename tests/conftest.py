@@ -6,6 +6,7 @@ from hypothesis import settings
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_OFFLINE="1", DO_NOT_TRACK="1", GLOO_SOCKET_IFNAME="lo")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MLFLOW_DISABLE_TELEMETRY="true")
+os.environ.update(NO_ALBUMENTATIONS_UPDATE="1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("helpers")

@@ -40,7 +40,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """What is decided outside a stage's settings."""
+    """What the caller settles before a stage is built."""
 
     device: torch.device
     precision: str

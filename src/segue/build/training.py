@@ -139,10 +139,10 @@ def _build_average(assembly: Assembly, ctx: Context) -> WeightAverage | None:
     settings = assembly.stage.settings.average
     if settings is None:
         return None
-    share = assembly.builder.build(settings.method)
+    fraction_of_newest = assembly.builder.build(settings.method)
     start = ctx.clock.steps(settings.start)
     every = ctx.clock.steps(settings.every)
-    return WeightAverage(ctx.task, share, start, every, settings.buffers)
+    return WeightAverage(ctx.task, fraction_of_newest, start, every, settings.buffers)
 
 
 def _carry_average_and_optimizers(

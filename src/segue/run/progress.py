@@ -15,7 +15,10 @@ from segue.protocols import State
 
 
 class Intervals:
-    """The steps after which the stage logs, evaluates and saves. An interval of zero steps never comes."""
+    """The steps after which the stage logs, evaluates and saves, and which checkpoints it keeps.
+
+    An interval of zero steps never comes.
+    """
 
     def __init__(self, settings: Settings, clock: Clock) -> None:
         self._clock = clock
