@@ -28,7 +28,7 @@ from torch.utils.data import Dataset, IterableDataset
 import segue
 from segue.config import catalog
 from segue.config.loading import load
-from segue.parts.supervised import Classification
+from segue.parts.classification import Classification
 from segue.tools import check as checking
 
 SEEDS = [6, 66, 74, 155, 309, 628, 698, 718, 725, 1009, 1345, 2397, 2708, 3760]

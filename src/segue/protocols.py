@@ -45,7 +45,7 @@ class Factory(Protocol):
     reader: Callable[..., Callable[[Any], Any]] | None = None
     """For a dataset: takes any of its arguments, and returns a function from a file to a sample's input."""
     compares_samples: bool | None = None
-    """For a loss or a task: its value for one sample depends on the others in the micro-batch."""
+    """For a loss or a task: its value for one sample depends on the others. If it does not say, that is observed."""
     lockstep: bool = False
     """For a task: its `loss` communicates between processes."""
     supplies_length: bool = False
@@ -112,6 +112,13 @@ class Module(Protocol):
     """For a task or its model: its own parameter groups."""
     carry: Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]] | None = None
     """Adapts its weights from an earlier stage to its present shape."""
+    findings: dict[str, Any] | None = None
+    """For a task: what it has found out about its data and outputs, as plain values. The run keeps and shows them.
+
+    Segue reads two entries. `outputs` is `logits` or `probabilities`, and `classes` is the number of scores.
+    """
+    check_batch: Callable[[Any], object] | None = None
+    """For a task: raises InputError if it cannot take the batch's targets."""
 
 
 class Optimizer(Protocol):
@@ -120,7 +127,15 @@ class Optimizer(Protocol):
     param_groups: list[dict[str, Any]] | None = None
     """Required."""
     step: Callable[..., object] | None = None
-    """If it has an argument `closure` without a default, it is given one, as L-BFGS is."""
+    """It is given a `closure` if that argument has no default, or if its first step fails without one."""
+    zero_grad: Callable[[], object] | None = None
+    """Called before each update's passes, unless it is torch's own."""
+    train: Callable[[], object] | None = None
+    """Called before training, and after each `eval`."""
+    eval: Callable[[], object] | None = None
+    """Gives the parameters the values that are to be scored and exported, as in a schedule-free optimizer."""
+    grad_samples: object = None
+    """Its class has this if it steps by each sample's own gradient, as in Opacus."""
 
 
 class Metric(Stateful, Protocol):
@@ -135,6 +150,8 @@ class Metric(Stateful, Protocol):
     """Its scores are logged as `<split>/<key>`, without the metric's name."""
     tables: Callable[[], dict[str, Any]] | None = None
     """Results that are too large for the log, such as a confusion matrix."""
+    interpret: Callable[[dict[str, Any]], object] | None = None
+    """Gets the task's `findings` before each update."""
 
 
 class Hook(Stateful, Protocol):
@@ -172,9 +189,6 @@ class Logger(Protocol):
 
 class Step(Stateful, Protocol):
     """What a config's `loop` names: a function of `ctx` that does one step."""
-
-    seeds_itself: bool = False
-    """It seeds the global generators for each of its passes, so the loop need not."""
 
 
 class Partition(Protocol):

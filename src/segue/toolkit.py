@@ -12,6 +12,7 @@ from segue._utils.durations import duration
 from segue._utils.extras import require
 from segue._utils.notices import say, warn
 from segue._utils.pictures import batch_to_images, grid, mask_to_image
+from segue._utils.randomness import preserved
 from segue._utils.trees import branches, leaves, map_tensors, rebuild, tensors, to_device
 from segue.data.datasets import classes_of, is_iterable, labels_of
 from segue.data.fields import input_key, target_key
@@ -29,6 +30,7 @@ __all__ = [
     "leaves",
     "map_tensors",
     "mask_to_image",
+    "preserved",
     "rebuild",
     "require",
     "say",

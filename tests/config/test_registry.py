@@ -9,7 +9,7 @@ from parts import Net
 import segue
 from segue.config import catalog, registry
 from segue.config.loading import load
-from segue.parts.supervised import Classification
+from segue.parts.classification import Classification
 
 
 @pytest.fixture(autouse=True)

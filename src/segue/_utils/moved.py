@@ -66,7 +66,7 @@ _MOVED = {
     "tasks.language_model": ["jobs.language.task"],
     "tasks.reid": ["jobs.vision.reid.task"],
     "tasks.segmentation": ["jobs.vision.segmentation.task"],
-    "tasks.supervised": ["parts.supervised"],
+    "tasks.supervised": ["parts.supervised", "parts.classification"],
     "transforms.colour": ["jobs.vision.transforms.colour"],
     "transforms.fields": ["parts.transforms"],
     "transforms.geometry": ["jobs.vision.transforms.geometry"],

@@ -2,6 +2,10 @@
 
 import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_listeners: list[Callable[[str], bool]] = []
 
 
 def say(message: str) -> None:
@@ -20,10 +24,23 @@ def say(message: str) -> None:
 def warn(message: str) -> None:
     """Print a message on stderr after `warning: `. Of several processes, only the first prints.
 
+    Within a run each text is printed once. It is kept in the run's record, and repeated at the run's end.
+
     Args:
         message: The text, without a final newline.
 
     Example:
         >>> warn("3 images have no mask, and are left out")
     """
-    say(f"warning: {message}")
+    if not _listeners or _listeners[-1](message):
+        say(f"warning: {message}")
+
+
+@contextmanager
+def listening_to_warnings(listener: Callable[[str], bool]) -> Iterator[None]:
+    """Inside the block, the listener gets each warning and says whether to print it."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()

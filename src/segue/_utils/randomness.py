@@ -1,11 +1,17 @@
 """Seeding the global generators of torch, NumPy and `random`, which is what ordinary code draws from."""
 
+import pickle
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+from segue._utils.notices import say
+
+_in_use = threading.RLock()
 
 
 def reseed(seed: int, device: torch.device | None = None) -> None:
@@ -21,9 +27,39 @@ def reseed(seed: int, device: torch.device | None = None) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
+def global_state(device: torch.device | None = None) -> bytes:
+    """It changes whenever anything draws from one of the three global generators, or from the device's."""
+    torch_states = [torch.get_rng_state()]
+    if device is not None and device.type != "cpu":
+        torch_states.append(torch.get_device_module(device).get_rng_state())
+    return pickle.dumps(([state.numpy() for state in torch_states], np.random.get_state(), random.getstate()))
+
+
 @contextmanager
 def preserved() -> Iterator[None]:
-    """Restore the state of every global generator when the block ends."""
+    """Restore the state of every global generator when the block ends.
+
+    All threads share those generators, so a thread waits here until no other is inside such a block.
+
+    Example:
+        >>> before = torch.get_rng_state()
+        >>> with preserved():
+        ...     noise = torch.rand(3)
+        >>> torch.equal(torch.get_rng_state(), before)
+        True
+    """
+    if not _in_use.acquire(blocking=False):
+        say("Waiting for Segue's work in another thread, since threads share the random generators.")
+        _in_use.acquire()
+    try:
+        with _restoring():
+            yield
+    finally:
+        _in_use.release()
+
+
+@contextmanager
+def _restoring() -> Iterator[None]:
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     mps_state = torch.mps.get_rng_state() if torch.backends.mps.is_available() else None

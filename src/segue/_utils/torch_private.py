@@ -2,16 +2,18 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.module import _EXTRA_STATE_KEY_SUFFIX
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm as _SpectralNormHook
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.data._utils import worker
 
@@ -35,6 +37,41 @@ def lerp_all(tensors: list[Tensor], targets: list[Tensor], weight: float) -> Non
 def registered_parameter(module: nn.Module, name: str) -> Tensor | None:
     """None if the module computes this attribute, as under weight norm. Nothing is computed to find that out."""
     return module._parameters.get(name)
+
+
+def registered_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own buffers, with those that are None."""
+    return dict(module._buffers)
+
+
+class SpectralNorm(NamedTuple):
+    """The keys of a normalised weight and of its two singular vectors, and the weight's dimension of outputs."""
+
+    weight: str
+    left: str
+    right: str
+    dim: int
+
+
+def spectral_norms(root: nn.Module) -> Iterator[SpectralNorm]:
+    """Those of both of torch's implementations."""
+    for name, module in root.named_modules():
+        if isinstance(module, _SpectralNorm) and name.endswith(".0"):
+            yield SpectralNorm(f"{name.removesuffix('0')}original", f"{name}._u", f"{name}._v", module.dim)
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, _SpectralNormHook):
+                key = f"{name}.{hook.name}".lstrip(".")
+                yield SpectralNorm(f"{key}_orig", f"{key}_u", f"{key}_v", hook.dim)
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO tensor as they are. Coalescing would change the order of later sums."""
+    return tensor._indices(), tensor._values()
+
+
+def result_shape(node: torch.autograd.graph.Node) -> tuple[int, ...]:
+    """The shape of the tensor that this node of a backward graph belongs to."""
+    return tuple(node._input_metadata[0].shape)
 
 
 def swap_parameter(module: nn.Module, name: str, tensor: Tensor) -> None:
@@ -79,6 +116,17 @@ def _call_uncompiled(module: nn.Module, /, *args: object, **kwargs: object) -> o
 def hide_worker_info() -> None:
     """From here on, `get_worker_info` gives None in this worker process."""
     worker._worker_info = None
+
+
+@contextmanager
+def posing_as_worker(info: object) -> Iterator[None]:
+    """Inside the block, `get_worker_info` gives this object."""
+    before = worker._worker_info
+    worker._worker_info = info  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        worker._worker_info = before
 
 
 def shut_down_workers(iterator: Iterator[object]) -> list[BaseProcess]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 
 def branches(tree: Any) -> dict[Any, Any] | None:
@@ -134,17 +135,27 @@ def to_device(tree: Any, device: torch.device) -> Any:
             return leaf.to(device)
         return leaf
 
-    return map_leaves(move, tree)
+    if isinstance(tree, PackedSequence):
+        return tree.to(device=device)  # Its batch sizes must stay on the CPU.
+    items = None if isinstance(tree, Tensor) else branches(tree)
+    if items is None:
+        return move(tree)
+    return rebuild(tree, {key: to_device(item, device) for key, item in items.items()})
 
 
-def concatenate(parts: Sequence[Any], fields: bool = False) -> Any:
+def concatenate(parts: Sequence[Any], fields: bool = False, allow_ragged: bool = False) -> Any:
     """Per-batch trees joined along their samples. A list is taken to have one item per sample.
 
-    With `fields`, the outermost list is a sample's fields, as in a collated batch.
+    With `fields`, the outermost list is a sample's fields, as in a collated batch. With `allow_ragged`, tensors whose
+    other dimensions differ between the batches become a list of their rows.
     """
     first = parts[0]
     if isinstance(first, Tensor):
+        if allow_ragged and len({part.shape[1:] for part in parts}) > 1:
+            return [row for part in parts for row in part]
         return torch.cat([torch.atleast_1d(part) for part in parts])
+    if isinstance(first, PackedSequence):
+        return pack_sequence([row for part in parts for row in unpack_sequence(part)], enforce_sorted=False)
     if isinstance(first, list) and not fields:
         return list(chain.from_iterable(parts))
     items_of_parts = [branches(part) or {} for part in parts]
@@ -152,7 +163,7 @@ def concatenate(parts: Sequence[Any], fields: bool = False) -> Any:
         return list(parts)
     joined = {}
     for key in items_of_parts[0]:
-        joined[key] = concatenate([items[key] for items in items_of_parts])
+        joined[key] = concatenate([items[key] for items in items_of_parts], allow_ragged=allow_ragged)
     return rebuild(first, joined)
 
 
@@ -165,7 +176,12 @@ def take(batch: Any, rows: list[int], size: int | None = None, top: bool = True)
     if size is None:
         size = len(tensors(batch)[0])
     if isinstance(batch, Tensor):
-        return batch[rows] if batch.shape[:1] == (size,) else batch
+        if batch.shape[:1] != (size,):
+            return batch
+        return batch.index_select(0, torch.tensor(rows, device=batch.device)) if batch.is_sparse else batch[rows]
+    if isinstance(batch, PackedSequence):
+        sequences = unpack_sequence(batch)
+        return pack_sequence([sequences[row] for row in rows], enforce_sorted=False)
     if isinstance(batch, list) and not top and len(batch) == size:
         return [batch[row] for row in rows]
     items = branches(batch)

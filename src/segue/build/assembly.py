@@ -10,11 +10,14 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from segue._utils import trees
 from segue._utils.durations import Clock
+from segue._utils.notices import say, warn
 from segue._utils.randomness import reseed
+from segue._utils.tensors import HALF_PRECISION, make_full_precision, out_of_half_precision
 from segue.build.optimizers import build_optimizers
 from segue.build.runtime import RuntimeBuilder
-from segue.build.streams import build_stream, stream_seed
+from segue.build.streams import KnownGenerators, build_stream, stream_seed
 from segue.build.weights import EarlierStage, carry_weights, initialize
 from segue.config.building import Builder
 from segue.config.loading import Stage
@@ -67,6 +70,9 @@ class Assembly:
         self.cleanup = cleanup
         copy_live = _is_module if options.is_dry_run else None
         self.builder = Builder(stage.settings.seed, reseed, copy_live)
+        self._known_generators: KnownGenerators = {}
+        self.float_dtype: torch.dtype | None = None
+        """What Python's floats in a sample become, once the task has shown that it needs doubles."""
 
     @property
     def runtime(self) -> Runtime:
@@ -87,6 +93,9 @@ class Assembly:
                 raise stage.error(("task",), reason)
             # A live model goes back to its owner, and on to the next stage, as it came.
             self.cleanup.callback(parameter.requires_grad_, parameter.requires_grad)
+        self._settle_half_precision(task)
+        if {parameter.dtype for parameter in task.parameters() if parameter.is_floating_point()} == {torch.float64}:
+            self.float_dtype = torch.float64
         return task
 
     def set_first_weights(self, task: Task, classes: list[str] | None, classes_grow: bool) -> set[str]:
@@ -139,6 +148,8 @@ class Assembly:
         if keys and not isinstance(step, StandardStep):
             reason = f"{' and '.join(keys)} would have no effect, unless this loop is a subclass of segue.StandardStep"
             raise self.stage.error(("loop",), reason)
+        if isinstance(step, StandardStep):
+            self._check_sample_gradients(ctx)
         return step
 
     def build_stream(
@@ -152,7 +163,7 @@ class Assembly:
     ) -> Stream:
         """The caller closes it. Its seed follows from its path, unless one is given."""
         with self.stage.at(*path):
-            return build_stream(
+            stream = build_stream(
                 path,
                 split,
                 dataset,
@@ -161,7 +172,10 @@ class Assembly:
                 seed=stream_seed(self.stage, path) if seed is None else seed,
                 device=self.options.device,
                 drop_last=drop_last,
+                known_generators=self._known_generators,
             )
+        stream.pipeline.float_dtype = self.float_dtype
+        return stream
 
     def build_evaluator(
         self, path: KeyPath, split: EvalSplit, dataset: AnyDataset, task: Task, group: Group, loss_is_watched: bool
@@ -184,10 +198,46 @@ class Assembly:
         with self.stage.at(*path, "metrics"):
             return Evaluator(str(path[-1]), stream, metrics, visualizers, with_loss)
 
+    def _check_sample_gradients(self, ctx: Context) -> None:
+        """Such an optimizer ignores `grad`, and would clip gradients that are scaled by their share of the batch."""
+        engine = engine_of(ctx)
+        train = self.stage.settings.data.train
+        splitter = BatchSplitter(train.batch_size, train.micro_batch_size, self.options.topology.model)
+        for managed in engine.optimizers.managed.values():
+            uses = f"a {type(managed.optimizer).__name__} steps by each sample's own gradient"
+            if managed.uses_sample_gradients and splitter.micro_batch_size < train.batch_size:
+                reason = f"{uses}, so it needs the whole batch in one pass: one process, and no `micro_batch_size`"
+                raise self.stage.error(("optimizer",), reason)
+            if managed.uses_sample_gradients and engine.optimizers.gradient_transforms:
+                warn(f"gradient_transforms have no effect: {uses}")
+
+    def _settle_half_precision(self, task: Task) -> None:
+        """Most updates at a usual learning rate round to nothing in weights of 16 bits."""
+        if not any(parameter.dtype in HALF_PRECISION for parameter in task.parameters()):
+            return
+        as_built = [(parameter, parameter.requires_grad) for parameter in task.parameters()]
+        self.freeze(task)
+        trained_types = {parameter.dtype for parameter in task.parameters() if parameter.requires_grad}
+        for parameter, requires_grad in as_built:
+            parameter.requires_grad_(requires_grad)
+        if trained_types.isdisjoint(HALF_PRECISION):
+            return
+        if self.options.precision == "fp32":
+            make_full_precision(task)
+            for network in task.children():
+                self.cleanup.enter_context(network.register_forward_pre_hook(_inputs_in_full_precision))
+            say("The task's weights of 16 bits are converted to fp32, which is the run's precision.")
+        else:
+            warn("the task trains weights of 16 bits, in which small updates round to nothing. Build them in fp32")
+
     @cached_property
     def _runtime_builder(self) -> RuntimeBuilder:
         options = self.options
         return RuntimeBuilder(self.stage, self.builder, options.device, options.precision, options.topology.model)
+
+
+def _inputs_in_full_precision(network: nn.Module, inputs: tuple[object, ...]) -> tuple[object, ...]:
+    return trees.map_tensors(out_of_half_precision, inputs)
 
 
 def _is_module(live_object: object) -> bool:

@@ -38,6 +38,8 @@ class Procedure:
     """By name. They are called after the config's own."""
     state: dict[str, object] = field(default_factory=dict)
     """Further objects to checkpoint, by name."""
+    added_to_task: tuple[str, ...] = ()
+    """The attributes that `extend_task` has added. They are no part of the result."""
     totals: Callable[[], dict[str, int]] = dict
     """Gives counts for the stage's result."""
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from segue._utils import patterns
 from segue._utils.files import read_json
 from segue._utils.notices import say
 from segue._utils.randomness import reseed
-from segue.checkpoint.reading import read
+from segue.checkpoint import weights as weight_files
+from segue.checkpoint.reading import read_task_weights
 from segue.config.building import Builder
 from segue.config.sections import Pretrained
 from segue.config.spec import AsIs, Spec
@@ -104,17 +104,16 @@ def _prefixes(key: str) -> list[str]:
 
 def _read_scored_model(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The model's weights as the run's evaluation saw them: live, or averaged."""
-    saved = read(checkpoint, ["task", "average"])
-    weights = saved["task"]
-    if read_json(checkpoint.stage_folder / RECORD)["weights"] == "average":
-        weights = weights | saved.get("average", {})
+    weights = read_task_weights(checkpoint, read_json(checkpoint.stage_folder / RECORD)["weights"] == "average")
     of_model = {key.removeprefix("model."): value for key, value in weights.items() if key.startswith("model.")}
     return of_model or weights
 
 
 def _read_file(path: Path) -> object:
     try:
-        return load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+        if path.suffix == ".safetensors":
+            return weight_files.read_weights(path)
+        return torch.load(path, "cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise InputError(
             f"{path} holds more than weights, or is no PyTorch file; Segue never unpickles objects"

@@ -1,15 +1,19 @@
 """Building the stream of a split, from its settings and its dataset."""
 
+import itertools
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 
 import torch
 
+from segue._utils.reach import Route
 from segue._utils.seeds import derive
 from segue.config import sections
 from segue.config.building import Builder
 from segue.config.loading import Stage
 from segue.config.nodes import KeyPath, dotted
-from segue.data import datasets, samplers, wrappers
+from segue.data import datasets, generators, samplers, wrappers
 from segue.data.batches import BatchSplitter
 from segue.data.collation import stack
 from segue.data.indexed import IndexedStream
@@ -19,6 +23,11 @@ from segue.data.streams import Stream
 from segue.data.transforms import WrappedTransform
 from segue.data.wrappers import AnyDataset
 from segue.errors import InputError
+
+KnownGenerators = dict[str, tuple[list[Route], list[Route]]]
+"""By split, the routes to the generators for samples and for batches. It spares a search when a split is reopened."""
+
+_SAMPLES_TO_TRY = 16
 
 
 def stream_seed(stage: Stage, path: KeyPath, seed: int | None = None) -> int:
@@ -36,9 +45,11 @@ def build_stream(
     seed: int,
     device: torch.device,
     drop_last: bool = False,
+    known_generators: KnownGenerators | None = None,
 ) -> Stream:
     """The caller closes it."""
     pipeline = _build_pipeline(path, split, builder, device)
+    _attach_generators(pipeline, dataset, {} if known_generators is None else known_generators)
     if split.on_device:
         wrappers.move_to_device(dataset, device)
     workers = 0 if split.on_device else split.workers
@@ -58,6 +69,35 @@ def _build_pipeline(path: KeyPath, split: sections.Split, builder: Builder, devi
         raise InputError("a transform with a `rows` argument works on batches; move it to `batch_transforms`")
     collate = builder.build(split.collate) or stack
     return Pipeline(dotted(path), transforms, collate, batch_transforms, device, split.skip_unreadable)
+
+
+def _attach_generators(pipeline: Pipeline, dataset: AnyDataset, known: KnownGenerators) -> None:
+    for_samples: generators.Components = {
+        "dataset": wrappers.members(dataset),
+        "transforms": [wrapped.transform for wrapped in pipeline.transforms],
+        "collate": pipeline.collate,
+    }
+    for_batches: generators.Components = {"transforms": [wrapped.transform for wrapped in pipeline.batch_transforms]}
+    if pipeline.name not in known:
+        routes = generators.held_generators(for_samples)
+        # An iterable may hold one only to copy it, as Hugging Face's do, and a module's may serve something else.
+        doubtful = [route for route in routes if route[0] == "dataset" and datasets.is_iterable(dataset)]
+        certain = [route for route in routes if route not in doubtful]
+        doubtful += generators.module_generators(for_samples)
+        moved = generators.moved_by(partial(_load_some_samples, pipeline, dataset), for_samples, doubtful)
+        known[pipeline.name] = certain + moved, generators.held_generators(for_batches)
+    sample_routes, batch_routes = known[pipeline.name]
+    pipeline.sample_generators = generators.OwnGenerators(for_samples, sample_routes)
+    pipeline.batch_generators = generators.OwnGenerators(for_batches, batch_routes)
+
+
+def _load_some_samples(pipeline: Pipeline, dataset: AnyDataset) -> None:
+    if datasets.is_iterable(dataset):
+        dataset = list(itertools.islice(dataset, _SAMPLES_TO_TRY))
+    indices = wrappers.spread_indices(len(dataset), _SAMPLES_TO_TRY)
+    samples = [pipeline.load_sample(dataset, index, derive(index), str) for index in indices]
+    with suppress(Exception):  # What is wrong with it shows when the stream is read.
+        pipeline.collate(samples[:1])
 
 
 def _build_sampler(split: sections.Split, dataset: AnyDataset, builder: Builder) -> Iterable[int]:

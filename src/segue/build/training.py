@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from segue import protocols
 from segue._utils.notices import say, warn
 from segue.build.assembly import Assembly, BuildOptions
 from segue.build.datasets import StageData
+from segue.build.first_step import FirstStep
 from segue.build.plugin import Plugin, Procedure, plugin_class
 from segue.checkpoint.reading import read
 from segue.config.loading import Stage
@@ -22,7 +25,7 @@ from segue.engine.evaluation import SplitScorer
 from segue.engine.hooks import Hooks, check_hook
 from segue.engine.loop import run_steps
 from segue.engine.losses import check_weights
-from segue.errors import InputError, SegueError, describe
+from segue.errors import ConfigError, InputError, SegueError, describe
 from segue.optim.optimizers import ScheduleFunction
 from segue.optim.weight_average import WeightAverage
 from segue.runtime.topology import ALONE
@@ -51,16 +54,30 @@ class Training:
     """The config's. None stands for a default one that it removes."""
     components: dict[KeyPath, object]
     """Everything that was built from a spec."""
+    first_step: FirstStep
+    problems: list[str] = field(default_factory=list)
+    """What the checks before the first step have found. Only a dry run goes on with any, to find the rest."""
+
+    def __post_init__(self) -> None:
+        findings = protocols.ask(protocols.Module, self.ctx.task).findings
+        self.findings: dict[str, Any] = {} if findings is None else findings
 
     @property
     def scored_average(self) -> WeightAverage | None:
         """The average, if that is what evaluation and `model.safetensors` use."""
         return None if self.stage.settings.evaluate.weights == "live" else self.average
 
+    @contextmanager
+    def scored_weights(self) -> Iterator[None]:
+        """Inside the block, the task has the weights that are evaluated and exported."""
+        average = self.scored_average
+        with engine_of(self.ctx).optimizers.evaluating(), average.applied() if average else nullcontext():
+            yield
+
     def run_steps(self, hooks: Hooks) -> Iterator[None]:
         """Train from the current step on, and yield after each."""
         batches = self.procedure.batches(self.ctx.step, self.ctx.length)
-        return run_steps(self.ctx, batches, self.procedure.step, hooks, self.average)
+        return run_steps(self.ctx, batches, self.procedure.step, hooks, self.average, self.first_step)
 
     def check_loss_weights(self) -> None:
         """Call this after the first step, which shows what terms there are."""
@@ -81,6 +98,8 @@ def assemble(
     clock = plugin.open_data()
 
     task = assembly.build_task()
+    for stream in plugin.streams.values():
+        stream.pipeline.float_dtype = assembly.float_dtype
     carried_keys = set()
     if options.sets_first_weights:
         carried_keys = assembly.set_first_weights(task, classes, plugin.classes_grow)
@@ -117,8 +136,9 @@ def assemble(
         schedules=schedules,
         loggers=_build_loggers(assembly),
         components=assembly.builder.built,
+        first_step=FirstStep(assembly, data, procedure.step),
     )
-    _check(training, plugin)
+    _check(training, plugin, goes_on=options.is_dry_run)
     return training
 
 
@@ -199,29 +219,56 @@ def _build_loggers(assembly: Assembly) -> dict[str, object]:
     return loggers
 
 
-def _check(training: Training, plugin: Plugin) -> None:
+def _check(training: Training, plugin: Plugin, goes_on: bool) -> None:
     """Find now what would otherwise fail at the first evaluation, or later."""
-    stage = training.stage
     ctx = training.ctx
-    for name, evaluator in training.evaluators.items():
-        try:
-            engine_of(ctx).directions |= evaluator.dry_run(ctx)
-        except Exception as error:
-            names_its_place = isinstance(error, SegueError) and str(error).startswith("data.")
-            if names_its_place:
-                raise
-            reason = f"the task or a metric failed on the first batch: {describe(error)}"
-            raise stage.error(("data", name), reason) from error
-    plugin.check(ctx)
-    for path, listener in {("evaluate", "best"): training.best, **training.listeners}.items():
-        if check := protocols.ask(protocols.Hook, listener).check:
-            with stage.at(*path):
-                check(ctx)
-    for path, schedule in training.schedules.items():
-        if "windows" in path:
-            continue  # A window's schedule is tried through the schedule around it.
-        try:
-            float(schedule(ctx.progress))
-        except (TypeError, InputError) as error:
-            raise stage.error(path, f"a schedule maps progress to a number: {describe(error)}") from error
+    checks = [partial(_try_evaluator, training, name) for name in training.evaluators]
+    checks.append(partial(plugin.check, ctx))
+    checks += [partial(_try_schedule, training, path) for path in training.schedules]
+    errors = _errors_of(checks)
+    if not errors:  # What follows a metric can only be checked once the metrics are known.
+        watchers = {("evaluate", "best"): training.best, **training.listeners}
+        errors = _errors_of([partial(_try_watcher, training, path, watcher) for path, watcher in watchers.items()])
     engine_of(ctx).images.clear()
+    for error in errors:
+        training.problems += error.problems if isinstance(error, ConfigError) else [str(error)]
+    if len(errors) == 1 and not (goes_on and isinstance(errors[0], InputError)):
+        raise errors[0]
+    if len(errors) > 1 and not goes_on:
+        raise ConfigError(*training.problems) from errors[0]
+
+
+def _errors_of(checks: list[partial[None]]) -> list[SegueError]:
+    errors = []
+    for check in checks:
+        try:
+            check()
+        except SegueError as error:
+            errors.append(error)
+    return errors
+
+
+def _try_evaluator(training: Training, name: str) -> None:
+    try:
+        engine_of(training.ctx).directions |= training.evaluators[name].dry_run(training.ctx)
+    except Exception as error:
+        names_its_place = isinstance(error, SegueError) and str(error).startswith("data.")
+        if names_its_place:
+            raise
+        reason = f"the task or a metric failed on the first batch: {describe(error)}"
+        raise training.stage.error(("data", name), reason) from error
+
+
+def _try_watcher(training: Training, path: KeyPath, watcher: object) -> None:
+    if check := protocols.ask(protocols.Hook, watcher).check:
+        with training.stage.at(*path):
+            check(training.ctx)
+
+
+def _try_schedule(training: Training, path: KeyPath) -> None:
+    if "windows" in path:
+        return  # A window's schedule is tried through the schedule around it.
+    try:
+        float(training.schedules[path](training.ctx.progress))
+    except (TypeError, InputError) as error:
+        raise training.stage.error(path, f"a schedule maps progress to a number: {describe(error)}") from error

@@ -19,6 +19,7 @@ LARGE_STATE_PREFIX = "part-"
 """The start of the name under which a checkpoint links to an `OnDisk` file."""
 _FACTORIES = {factory.__name__: factory for factory in (int, float, list, dict, set, str, bool, Counter, deque)}
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+_COMPRESSED = {str(layout): layout for layout in (torch.sparse_csr, torch.sparse_csc)}
 
 Json = Any
 
@@ -28,6 +29,10 @@ class OnDisk:
     """A part of the state that already lies in a file."""
 
     path: Path
+
+
+def fits_safetensors(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor.dtype not in (torch.complex128, torch.complex32)
 
 
 class Encoder:
@@ -46,10 +51,7 @@ class Encoder:
         if isinstance(value, float):
             return float(value) if math.isfinite(value) else {"$float": str(value)}
         if isinstance(value, Tensor):
-            if value.layout != torch.strided:
-                return {"$sparse": self.encode(value.to_dense(), path)}
-            on_device = value.device.type != "cpu"
-            return {"$tensor": [self._add(value, path), on_device]}
+            return self._tensor(value, path)
         if isinstance(value, Mapping):
             return self._mapping(value, path)
         is_named_tuple = hasattr(value, "_fields")  # It would come back as a plain one.
@@ -69,6 +71,16 @@ class Encoder:
             f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. State may be made of tensors, "
             "arrays, numbers, text and bytes, in lists, tuples, sets and mappings"
         )
+
+    def _tensor(self, tensor: Tensor, path: str) -> Json:
+        if fits_safetensors(tensor):
+            return {"$tensor": [self._add(tensor, path), tensor.device.type != "cpu"]}
+        if tensor.layout is torch.strided:
+            return {"$complex": self._tensor(torch.view_as_real(tensor.detach().resolve_conj()), path)}
+        coo = tensor.detach().to_sparse_coo()
+        indices, values = torch_private.sparse_parts(coo)
+        parts = [self._tensor(indices, f"{path}.indices"), self._tensor(values, f"{path}.values")]
+        return {"$coo": [*parts, list(coo.shape), coo.is_coalesced(), str(tensor.layout)]}
 
     def _collection(self, value: Iterable[object], path: str) -> Json:
         items = [self.encode(item, _join(path, index)) for index, item in enumerate(value)]
@@ -126,6 +138,10 @@ def decode(value: Json, tensor_at: Callable[[str, bool], Tensor], files: Mapping
             return OnDisk(files[content])
         case "sparse":
             return content.to_sparse()
+        case "coo":
+            return _sparse(*content)
+        case "complex":
+            return torch.view_as_complex(content)
         case "array":
             key, dtype, shape = content
             array = np.frombuffer(tensor_at(key, False).numpy().tobytes(), dtype=dtype).copy()
@@ -152,6 +168,14 @@ def decode(value: Json, tensor_at: Callable[[str, bool], Tensor], files: Mapping
             return getattr(torch, content)
         case name:
             return _COLLECTIONS[name](content)
+
+
+def _sparse(indices: Tensor, values: Tensor, shape: list[int], is_coalesced: bool, layout: str) -> Tensor:
+    try:
+        coo = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True, is_coalesced=is_coalesced)
+    except RuntimeError as error:
+        raise ValueError(error) from error
+    return coo.to_sparse(layout=_COMPRESSED[layout]) if layout in _COMPRESSED else coo
 
 
 def _join(path: str, key: object) -> str:

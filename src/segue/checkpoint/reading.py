@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from segue._utils.notices import warn
+from segue._utils.tensors import finite_or
 from segue.checkpoint.encoding import LARGE_STATE_PREFIX, decode
 from segue.errors import InputError
 from segue.protocols import State
@@ -66,6 +67,18 @@ def read(
         return _read(checkpoint, files, names, place)
     except Damaged as error:
         raise Damaged(f"the checkpoint {checkpoint.folder} is damaged: {error}") from error
+
+
+def read_task_weights(checkpoint: Checkpoint, averaged: bool) -> State:
+    """The task's state as an evaluation sees it, with the live weights or their average."""
+    saved = read(checkpoint, ["task", "evaluated", "average"] if averaged else ["task", "evaluated"])
+    if averaged and "average" not in saved:
+        raise InputError(f"{checkpoint.stage_name} kept no average of its weights")
+    weights = saved["task"]
+    weights.update(saved.get("evaluated", {}))
+    for key, average in saved.get("average", {}).items():
+        weights[key] = finite_or(average, weights[key])
+    return weights
 
 
 def _read(checkpoint: Checkpoint, files: list[Path], names: Collection[str] | None, place: Place | None) -> State:

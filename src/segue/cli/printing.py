@@ -44,6 +44,8 @@ def status(run: dict[str, Any]) -> None:
         for name, stage in run["stages"].items()
     ]
     _table(["stage", "status", "step", "checkpoints", "metrics", "best"], rows)
+    for warning in run["warnings"]:
+        print(f"warning: {warning}")
 
 
 def plan(outlines: "list[StageOutline]") -> None:
@@ -58,6 +60,9 @@ def plan(outlines: "list[StageOutline]") -> None:
         for stage in outlines
     ]
     _table(["stage", "samples", "steps", "rate", "trainable"], rows)
+    for stage in outlines:
+        if stage.findings:
+            print(f"{stage.name} found {', '.join(f'{name}: {value}' for name, value in stage.findings.items())}.")
     print("The config is sound: one batch went through every stage and split.")
 
 

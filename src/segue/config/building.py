@@ -31,6 +31,8 @@ class Builder:
         self.reseed = reseed
         self.copy_live = copy_live
         self.built: dict[KeyPath, Any] = {}
+        self.seeded_as: dict[KeyPath, KeyPath] = {}
+        """For a constructor that is seeded as another one is, that one's key path."""
         self._copies: dict[int, Any] = {}  # One memo for all copies, so that what the originals share stays shared.
 
     def build(self, value: Any, **injected: Any) -> Any:
@@ -62,7 +64,7 @@ class Builder:
         parameters = signature_of(spec.receiver).parameters
         accepted = {name: value for name, value in injected.items() if name in parameters}
         arguments = accepted | configured
-        self.reseed(derive(self.seed, "build", dotted(spec.path)))
+        self.reseed(derive(self.seed, "build", dotted(self.seeded_as.get(spec.path, spec.path))))
         try:
             if spec.partial or spec.bound:
                 product: Any = partial(spec.factory, **arguments)

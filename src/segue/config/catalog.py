@@ -71,8 +71,8 @@ BUILT_IN: dict[str, dict[str, str]] = {
     "experiment": {path.stem: f"segue.recipes:{path.stem}" for path in sorted(RECIPES.glob("*.yaml"))},
     "task": {
         "supervised": "segue.parts.supervised:Supervised",
-        "classification": "segue.parts.supervised:Classification",
-        "video_classification": "segue.parts.supervised:Classification",
+        "classification": "segue.parts.classification:Classification",
+        "video_classification": "segue.parts.classification:Classification",
         "flow": "segue.jobs.flow.task:Flow",
         "radiance": "segue.jobs.radiance.task:Radiance",
         "reid": "segue.jobs.vision.reid.task:ReId",

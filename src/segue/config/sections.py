@@ -63,7 +63,7 @@ class Split(Section):
     workers: NonNegativeInt = key("Loading processes per rank", 0, incidental=True)
     micro_batch_size: PositiveInt | None = key("At most this many samples per forward pass", None, incidental=True)
     on_device: bool = key("Keep an in-memory dataset on the device", False, incidental=True)
-    shards: PositiveInt | Literal["self"] = key("How an iterable dataset is split for reading", 1)
+    shards: PositiveInt | Literal["self", "none"] = key("How an iterable dataset is split for reading", 1)
     skip_unreadable: bool = key("Leave out and count the samples that fail to load", False)
 
 

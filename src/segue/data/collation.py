@@ -1,6 +1,8 @@
 """Collate functions, which make a batch of samples. Each keeps the sample's form: tuple, mapping or dataclass."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,12 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from segue._utils import trees
+from segue.data.fields import FIRST_CHOICES_OF_INPUT
 from segue.errors import InputError
 
 _Join = Callable[[list[Tensor], Hashable], Tensor]
 """Makes one tensor of a field's tensors. It is also given the field's key."""
+_float_dtype: ContextVar[torch.dtype | None] = ContextVar("float_dtype", default=None)
 
 
 def stack(samples: list[Any]) -> Any:
@@ -74,6 +78,16 @@ def ragged(samples: list[Any], keys: list[Any] | None = None) -> Any:
     return trees.rebuild(samples[0], batch)
 
 
+@contextmanager
+def floats_as(dtype: torch.dtype) -> Iterator[None]:
+    """Inside the block, the collate functions here give Python's floats this type."""
+    token = _float_dtype.set(dtype)
+    try:
+        yield
+    finally:
+        _float_dtype.reset(token)
+
+
 def image_to_tensor(image: Image.Image) -> Tensor:
     """Channels first, from 0 to 1."""
     pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
@@ -86,13 +100,14 @@ def _collate(column: list[Any], join: _Join, key: Hashable = None, is_sample: bo
     if isinstance(first, Tensor):
         return join(column, key)
     if isinstance(first, int | float):
-        return torch.tensor(column)
+        return _numbers_to_tensor(column)
     if isinstance(first, Image.Image):
-        return join([image_to_tensor(image) for image in column], key)
+        is_mask = first.mode == "P" and key not in (None, *FIRST_CHOICES_OF_INPUT)
+        return join([_palette_indices(image) if is_mask else image_to_tensor(image) for image in column], key)
     if isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc":
         return join([torch.from_numpy(np.array(array)) for array in column], key)
     if isinstance(first, list) and not is_sample and _starts_with_numbers(first):
-        return join([torch.tensor(numbers) for numbers in column], key)
+        return join([_numbers_to_tensor(numbers) for numbers in column], key)
     if type(first) is tuple and all(type(item) is tuple and len(item) == len(first) for item in column):
         # The commonest sample takes a quicker way than the general one below.
         return tuple(_collate(list(field), join, place) for place, field in enumerate(zip(*column, strict=True)))
@@ -109,13 +124,24 @@ def _collate(column: list[Any], join: _Join, key: Hashable = None, is_sample: bo
     return trees.rebuild(first, batch)
 
 
+def _numbers_to_tensor(numbers: list[Any]) -> Tensor:
+    tensor = torch.tensor(numbers)
+    dtype = _float_dtype.get()
+    return torch.tensor(numbers, dtype=dtype) if dtype and tensor.is_floating_point() else tensor
+
+
+def _palette_indices(mask: Image.Image) -> Tensor:
+    """The values of a palette image are numbers of classes, and no brightness."""
+    return torch.from_numpy(np.array(mask)).long()
+
+
 def _starts_with_numbers(items: list[object]) -> bool:
     return all(isinstance(leaf, int | float) for leaf in trees.leaves(items[:1]))
 
 
 def _stack_tensors(tensors: list[Tensor], key: Hashable) -> Tensor:
     try:
-        return default_collate(tensors)
+        return torch.stack(tensors) if tensors[0].is_sparse else default_collate(tensors)
     except RuntimeError:
         shapes = list(dict.fromkeys(tuple(tensor.shape) for tensor in tensors))
         if len(shapes) == 1:

@@ -10,8 +10,13 @@ import torch
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from segue import protocols
+from segue._utils.notices import say
+from segue._utils.randomness import preserved
+from segue.data.fields import target_of
 from segue.data.wrappers import AnyDataset, members, per_sample
 from segue.errors import InputError
+
+_MANY_SAMPLES = 10_000
 
 
 def _ask(dataset: AnyDataset) -> protocols.Dataset:
@@ -73,6 +78,26 @@ def labels_of(dataset: AnyDataset) -> np.ndarray | None:
         array([2, 0])
     """
     return per_sample(dataset, _own_labels)
+
+
+def read_labels(dataset: AnyDataset) -> np.ndarray:
+    """Each sample's class number. If the dataset does not state them, every sample is loaded for its target."""
+    labels = labels_of(dataset)
+    if labels is not None:
+        return labels
+    if len(dataset) > _MANY_SAMPLES:
+        say(f"Loading {len(dataset):,} samples for their classes; a `targets` list on the dataset would spare that.")
+    loaded = []
+    with preserved():  # The caller draws next, and must get the same whether or not the dataset does.
+        for index in range(len(dataset)):
+            target = np.asarray(target_of(dataset[index]))
+            if target.size != 1 or target.dtype.kind not in "iub":
+                raise InputError(
+                    f"this needs each sample's class, and the target of sample {index} is no whole number. "
+                    "Give the dataset a `targets` list of whole numbers"
+                )
+            loaded.append(int(target.item()))
+    return np.array(loaded)
 
 
 def _own_labels(dataset: AnyDataset) -> np.ndarray | None:

@@ -8,6 +8,8 @@ from torch import Tensor
 from segue._utils import trees
 
 _INPUT_KEYS = ("input_ids", "image", "images", "img", "pixel_values", "input", "inputs", "x")
+FIRST_CHOICES_OF_INPUT = (0, *_INPUT_KEYS)
+"""The positions and names under which a field is taken for the input."""
 _TARGET_KEYS = ("label", "labels", "target", "targets", "y")
 
 

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from segue import protocols
-from segue._utils.randomness import reseed
+from segue._utils.randomness import global_state, reseed
 from segue._utils.seeds import derive, nth
 from segue.data import datasets, wrappers
 from segue.data.batches import Batch, BatchSplitter, RowNumbers
 from segue.data.collation import stack
+from segue.data.generators import OwnGenerators, held_generators
+from segue.data.orders import Shuffles
 from segue.data.pipeline import Pipeline
 from segue.data.workers import Workers
 from segue.data.wrappers import AnyDataset
@@ -39,10 +41,11 @@ class _Reader:
     def __init__(self, dataset: AnyDataset, pipeline: Pipeline) -> None:
         self._dataset = dataset
         self._pipeline = pipeline
-        self._members = [protocols.ask(protocols.Dataset, member) for member in wrappers.members(dataset)]
+        self._shuffles = Shuffles()
         self._epoch = -1
         needs_single_samples = pipeline.transforms or pipeline.collate is not stack
         self._get_batch = None if needs_single_samples else wrappers.find_get_batch(dataset)
+        self._get_batch_draws: bool | None = None if _has_users_get_batch(dataset) else False
 
     def __getitem__(self, request: BatchRequest) -> Batch | SegueError:
         """DataLoader calls this. It would wrap a raised error in its own text, so the error is returned."""
@@ -54,16 +57,32 @@ class _Reader:
     def read(self, request: BatchRequest) -> Batch:
         if request.batch.epoch != self._epoch:
             self._epoch = request.batch.epoch
-            for member in self._members:
-                if member.set_epoch:
-                    member.set_epoch(self._epoch)
+            self._set_epoch(request)
         at_once = self._get_batch and not self._pipeline.observer
-        batch_at = partial(self._batch_at, request.indices) if at_once else None
+        batch_at = partial(self._batch_at, request) if at_once else None
         return self._pipeline.fill(request.batch, partial(self._sample_at, request), batch_at)
 
-    def _batch_at(self, indices: np.ndarray, rows: RowNumbers) -> Any:
+    def _set_epoch(self, request: BatchRequest) -> None:
+        self._shuffles.undo()
+        for member in wrappers.members(self._dataset):
+            if set_epoch := protocols.ask(protocols.Dataset, member).set_epoch:
+                self._pipeline.reseed(derive(request.epoch_seed, "set_epoch"))
+                with self._shuffles.watching(member):
+                    set_epoch(self._epoch)
+
+    def _batch_at(self, request: BatchRequest, rows: RowNumbers) -> Any:
         assert self._get_batch
-        return self._get_batch(indices[rows.start : rows.stop] if isinstance(rows, range) else indices[rows])
+        indices = request.indices[rows.start : rows.stop] if isinstance(rows, range) else request.indices[rows]
+        if self._get_batch_draws is False:
+            return self._get_batch(indices)
+        self._pipeline.reseed(nth(request.epoch_seed, request.position_in_epoch + rows[0]))
+        if self._get_batch_draws:
+            return self._get_batch(indices)
+        # Seeding takes time, so the first call shows whether it is needed.
+        before = global_state()
+        batch = self._get_batch(indices)
+        self._get_batch_draws = global_state() != before or bool(self._pipeline.sample_generators.routes)
+        return batch
 
     def _sample_at(self, request: BatchRequest, row: int) -> Any:
         seed = nth(request.epoch_seed, request.position_in_epoch + row)
@@ -73,6 +92,13 @@ class _Reader:
         member, inner_index = wrappers.locate(self._dataset, index)
         files = datasets.files_of(member)
         return f"sample {inner_index} ({files[inner_index]})" if files else f"sample {inner_index}"
+
+
+def _has_users_get_batch(dataset: AnyDataset) -> bool:
+    for member in wrappers.members(dataset):
+        if not type(member).__module__.startswith("segue.") and protocols.ask(protocols.Dataset, member).get_batch:
+            return True
+    return False
 
 
 class _Requests:
@@ -190,6 +216,22 @@ class IndexedStream:
             )
         self._orders = dict(kept) | {epoch: (order, derive(self.seed, "samples", epoch))}
 
+    def _iterate_sampler(self, seed: int) -> list[int]:
+        """Unless the sampler declares its state, an epoch's order must not depend on the epochs before."""
+        if self._sampler_offers.state_dict or isinstance(self._sampler, list | range | np.ndarray):
+            return list(self._sampler)
+        attributes = getattr(self._sampler, "__dict__", {})
+        own = {name: value for name, value in attributes.items() if not hasattr(value, "__getitem__")}
+        if isinstance(own.get("generator"), torch.Generator):
+            del own["generator"]  # It is seeded already.
+        if not self._sampler_offers.set_epoch:
+            OwnGenerators(own, held_generators(own)).seed(seed)
+        shuffles = Shuffles()
+        with shuffles.watching(self._sampler, leave_out=self.dataset):
+            order = list(self._sampler)
+        shuffles.undo()
+        return order
+
     def _draw_order(self, epoch: int) -> np.ndarray:
         offers = self._sampler_offers
         seed = derive(self.seed, "order", epoch)
@@ -198,7 +240,7 @@ class IndexedStream:
             offers.set_epoch(epoch)
         elif isinstance(offers.generator, torch.Generator):
             offers.generator.manual_seed(seed)
-        order = offers.order() if callable(offers.order) else list(self._sampler)
+        order = offers.order() if callable(offers.order) else self._iterate_sampler(seed)
         if len(order) and np.ndim(order[0]):
             raise InputError(f"{self.pipeline.name}.sampler: must give single indices; Segue makes the batches")
         return np.asarray(order, dtype=np.int64)

@@ -1,5 +1,6 @@
 """The stream of an iterable dataset: its shards in turn, one sample from each."""
 
+import copy
 import dataclasses
 import math
 import pickle
@@ -8,17 +9,19 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from segue import protocols
-from segue._utils.notices import say
+from segue._utils.notices import say, warn
 from segue._utils.seeds import derive, nth
 from segue.data.batches import Batch, BatchSplitter, MicroBatch
 from segue.data.datasets import length_of
+from segue.data.orders import Shuffles
 from segue.data.pipeline import Pipeline
-from segue.data.self_splitting import SelfSplitting, detect_self_splitting
 from segue.data.shards import Block, ShardPosition, ShardReader, has_exact_state
+from segue.data.splitting import Splitting, observe_splitting
 from segue.data.workers import Workers
 from segue.data.wrappers import AnyDataset
 from segue.errors import InputError
 from segue.protocols import State
+from segue.runtime.topology import ALONE
 
 
 class _Item(NamedTuple):
@@ -28,7 +31,10 @@ class _Item(NamedTuple):
 
 
 class IterableStream:
-    """Every process reads the whole stream and keeps its rows, unless the dataset splits itself by rank."""
+    """Every process reads the whole stream and keeps its rows, unless the dataset splits itself by rank.
+
+    If the processes would read the same samples in different orders, the first reads for all.
+    """
 
     def __init__(
         self,
@@ -38,7 +44,7 @@ class IterableStream:
         seed: int,
         drop_last: bool,
         workers: int,
-        shards: int | Literal["self"],
+        shards: int | Literal["self", "none"],
         sample_limit: int | None,
     ) -> None:
         self.dataset = dataset
@@ -49,16 +55,20 @@ class IterableStream:
         self._drop_last = drop_last
         self._sample_limit = sample_limit
 
-        splitting = SelfSplitting(by_worker=True, by_rank=True) if shards == "self" else detect_self_splitting(dataset)
-        self._splits_by_worker = splitting.by_worker
+        self._first_state = copy.deepcopy(dataset.state_dict()) if has_exact_state(dataset) else None
+        self._shuffles = Shuffles()
+        self._wanted_workers = workers
+        self._has_shard = bool(protocols.ask(protocols.Dataset, dataset).shard)
+        self._dataset_shards = shards if isinstance(shards, int) and self._has_shard else 1
+
+        splitting = self._find_splitting(shards)
         self.splits_by_rank = splitting.by_rank and self._group.size > 1
         if self.splits_by_rank:
             self._check_splitting_by_rank()
-        if splitting.by_worker:
-            self._shard_count = max(workers, 1)
-        else:
-            self._shard_count = int(shards) if protocols.ask(protocols.Dataset, dataset).shard else 1
-        self._worker_count = _usable_workers(workers, self._shard_count)
+        self._copies_agree = splitting.copies_agree
+        self._first_reads_for_all = self._group.size > 1 and not splitting.copies_agree and not self.splits_by_rank
+        self._share_among_workers(splitting.by_worker)
+        self._length = length_of(dataset)
         self.steps_per_epoch = self._count_steps()
 
         self._workers: Workers | None = None
@@ -70,10 +80,12 @@ class IterableStream:
         for step in range(start, stop):
             batch = self._next_batch(step)
             if batch is None and self._samples_taken:
+                self._check_length_at_end_of_pass()
                 self._start_pass(self._epoch + 1)
                 batch = self._next_batch(step)
             if batch is None:
                 raise InputError(f"{self.pipeline.name}: pass {self._epoch + 1} over the dataset gave no batch")
+            self._check_length_once_reached(batch)
             yield batch
 
     def one_pass(self) -> Iterator[Batch]:
@@ -96,6 +108,8 @@ class IterableStream:
         saved_ranks = len(state["ranks"])
         saved_shards = len(state["ranks"][0]["marks"])
         ranks = self._group.size if self.splits_by_rank else 1
+        if saved_shards == 1 and self._splits_by_worker and self._copies_agree:
+            self._share_among_workers(by_worker=False)  # It was read as a whole so far, and can be again.
         if saved_ranks != ranks or saved_shards != self._shard_count:
             raise InputError(
                 f"{self.pipeline.name}: this dataset's order depends on how it is split, so it resumes only as it was "
@@ -116,6 +130,59 @@ class IterableStream:
         if self._workers:
             self._workers.close()
             self._workers = None
+        self._shuffles.undo()
+
+    def _find_splitting(self, shards: int | Literal["self", "none"]) -> Splitting:
+        if shards == "self":
+            return Splitting(by_worker=True, by_rank=True)
+        group = ALONE if shards == "none" else self._group
+        workers = self._wanted_workers
+        splitting = observe_splitting(self.pipeline.name, self.dataset, self._read_plainly, workers, group)
+        if self._has_shard:  # It is split through that, and is never told that it is in a worker.
+            splitting = dataclasses.replace(splitting, by_worker=False)
+        if shards == "none" and self._group.size > 1:
+            splitting = dataclasses.replace(splitting, copies_agree=False)
+        return splitting
+
+    def _read_plainly(self) -> Iterator[Any]:
+        seed = derive(self.seed, 0)
+        reader = ShardReader(self.dataset, self.pipeline, [ShardPosition()], 1, seed, 0, False, self._first_state)
+        return reader.samples()
+
+    def _share_among_workers(self, by_worker: bool) -> None:
+        self._splits_by_worker = by_worker
+        self._shard_count = max(self._wanted_workers, 1) if by_worker else self._dataset_shards
+        # Workers that share a shard each read all of it and keep their part, so they must all read the same.
+        most_workers = self._wanted_workers if self._copies_agree else min(self._wanted_workers, self._shard_count)
+        self._worker_count = _usable_workers(most_workers, self._shard_count)
+
+    def _check_length_at_end_of_pass(self) -> None:
+        if not self._length or self._sample_limit is not None:
+            return
+        left_out = self.splitter.batch_size - 1 if self._drop_last else 0
+        if self._samples_taken + left_out < self._length:
+            self._warn_of_length(f"a pass gives {self._samples_taken:,}")
+
+    def _check_length_once_reached(self, batch: Batch) -> None:
+        taken = self._samples_taken
+        if not self._length or self._sample_limit is not None or not taken - batch.global_size <= self._length <= taken:
+            return
+        can_look_ahead = not self.splits_by_rank and not self._first_reads_for_all
+        if taken > self._length or (can_look_ahead and self._has_further_sample()):
+            self._warn_of_length("a pass gives more")
+
+    def _has_further_sample(self) -> bool:
+        """It reads ahead, and takes nothing."""
+        for shard, position in enumerate(self._positions):
+            if not position.done and position.used < len(self._current_block(shard).samples):
+                return True
+        return False
+
+    def _warn_of_length(self, finding: str) -> None:
+        warn(
+            f"{self.pipeline.name}: the dataset's length is {self._length:,} samples, but {finding}. Epochs are "
+            "counted by that length, so they are not whole passes. It must count the samples of all processes"
+        )
 
     def _check_splitting_by_rank(self) -> None:
         if self.splitter.main_stream_count or self.pipeline.mixes:
@@ -124,10 +191,9 @@ class IterableStream:
             raise InputError("a dataset that splits itself by rank needs a batch_size of at least one per process")
 
     def _count_steps(self) -> int | None:
-        length = length_of(self.dataset)
-        if not length:
+        if not self._length:
             return None
-        samples = min(length, self._sample_limit or length)
+        samples = min(self._length, self._sample_limit or self._length)
         rounding = math.floor if self._drop_last else math.ceil
         return max(rounding(samples / self.splitter.batch_size), 1)
 
@@ -148,17 +214,25 @@ class IterableStream:
             seed=derive(self.seed, self._epoch),
             epoch=self._epoch,
             splits_by_worker=self._splits_by_worker,
+            first_state=self._first_state,
         )
         self._block_sources: list[Iterator[Block]]
         """For each shard, where its next block comes from. Workers deliver those of all shards through one source."""
-        if self._worker_count:
+        if self._worker_count and (self._group.is_first or not self._first_reads_for_all):
             self._workers = Workers(reader, self._worker_count)
             arrivals = (block for message in self._workers for block in pickle.loads(message))
             self._block_sources = [arrivals] * self._shard_count
         else:
-            self._block_sources = [reader.blocks(shard) for shard in range(self._shard_count)]
+            self._block_sources = [self._watched(reader.blocks(shard)) for shard in range(self._shard_count)]
         self._queues: list[deque[Block]] = [deque() for _ in range(self._shard_count)]
         return reader
+
+    def _watched(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        """A dataset that shuffles itself in place does so before its first sample."""
+        with self._shuffles.watching(self.dataset):
+            first = next(blocks)
+        yield first
+        yield from blocks
 
     def _take(self, count: int) -> list[_Item]:
         items: list[_Item] = []
@@ -171,13 +245,15 @@ class IterableStream:
             self._next_shard = (self._next_shard + 1) % self._shard_count
         return items
 
-    def _take_from(self, shard: int) -> _Item | None:
-        """None if the shard's current block had nothing left. The shard has then moved on to its next block."""
-        queue = self._queues[shard]
-        while not queue:
+    def _current_block(self, shard: int) -> Block:
+        while not self._queues[shard]:
             arrived = next(self._block_sources[shard])
             self._queues[arrived.shard].append(arrived)
-        block = queue[0]
+        return self._queues[shard][0]
+
+    def _take_from(self, shard: int) -> _Item | None:
+        """None if the shard's current block had nothing left. The shard has then moved on to its next block."""
+        block = self._current_block(shard)
         position = self._positions[shard]
         item = None
         if position.used < len(block.samples):
@@ -186,7 +262,8 @@ class IterableStream:
         if position.used >= len(block.samples):
             # A position that was saved with larger blocks can lie beyond this one.
             used_of_next_block = position.used - len(block.samples)
-            self._positions[shard] = dataclasses.replace(queue.popleft().position_after, used=used_of_next_block)
+            self._positions[shard] = dataclasses.replace(block.position_after, used=used_of_next_block)
+            self._queues[shard].popleft()
         return item
 
     def _next_batch(self, step: int) -> Batch | None:
@@ -199,7 +276,10 @@ class IterableStream:
         if self._reader is None:
             self._reader = self._open_reader(max(wanted, 1))
 
-        items = self._take(wanted)
+        if self._first_reads_for_all:
+            items = self._group.broadcast(self._take(wanted) if self._group.is_first else [])
+        else:
+            items = self._take(wanted)
         counts_by_rank = self._group.all_gather(len(items)) if self.splits_by_rank else [len(items)]
         global_size = sum(counts_by_rank)
         if not global_size or (self._drop_last and global_size < self.splitter.batch_size):

@@ -1,8 +1,8 @@
 """From samples to a micro-batch on the device: transforms, collation, batch transforms."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from segue._utils import trees
 from segue._utils.randomness import reseed
 from segue._utils.seeds import derive, nth
 from segue.data.batches import Batch, MicroBatch, RowNumbers
+from segue.data.collation import floats_as
+from segue.data.generators import OwnGenerators
 from segue.data.transforms import Rows, WrappedTransform
 from segue.errors import InputError, SegueError, describe
 
@@ -36,13 +38,18 @@ class Pipeline:
     skip_unreadable: bool = False
     observer: Callable[[str, object], None] | None = None
     """Sees every intermediate result, with the key path of the component that made it."""
+    sample_generators: OwnGenerators = field(default_factory=OwnGenerators)
+    """Those of the dataset, the transforms and the collate function."""
+    batch_generators: OwnGenerators = field(default_factory=OwnGenerators)
+    float_dtype: torch.dtype | None = None
+    """What Python's floats become, if not torch's default."""
 
     def __post_init__(self) -> None:
         self.mixes = any(transform.mixes for transform in self.batch_transforms)
 
     def __getstate__(self) -> dict[str, object]:
         """A worker that is not forked is sent no batch transform: it runs none, and they may hold device tensors."""
-        return vars(self) | {"batch_transforms": []}
+        return vars(self) | {"batch_transforms": [], "batch_generators": OwnGenerators()}
 
     def named_transforms(self) -> dict[str, object]:
         """The user's transforms and batch transforms, by key path."""
@@ -52,9 +59,15 @@ class Pipeline:
                 named[f"{self.name}.{key}.{position}"] = wrapped.transform
         return named
 
+    def reseed(self, seed: int) -> None:
+        """Seed every generator that loading a sample may draw from."""
+        reseed(seed)
+        if self.sample_generators.routes:
+            self.sample_generators.seed(seed)
+
     def load_sample(self, samples: Any, index: int, seed: int, describe_sample: Callable[[int], str]) -> Any:
         """Read and transform one sample under its own seed."""
-        reseed(seed)
+        self.reseed(seed)
         source = "dataset"
         try:
             sample = samples[index]
@@ -112,9 +125,10 @@ class Pipeline:
         return batch
 
     def _collate(self, batch: Batch, micro_batch: MicroBatch, samples: dict[int, Any]) -> None:
-        reseed(derive(batch.seed, "collate", micro_batch.index))
+        self.reseed(derive(batch.seed, "collate", micro_batch.index))
         try:
-            micro_batch.data = self.collate([samples[row] for row in micro_batch.loaded_rows])
+            with floats_as(self.float_dtype) if self.float_dtype else nullcontext():
+                micro_batch.data = self.collate([samples[row] for row in micro_batch.loaded_rows])
         except InputError as error:
             raise InputError(f"{self.name}: {error}") from error
         if self.observer:
@@ -129,7 +143,9 @@ class Pipeline:
                 rows = Rows(index, batch.global_size, self.device)
             if transform.draws:
                 step_seed = nth(batch.seed, position)
-                reseed(step_seed if transform.takes_rows else nth(step_seed, micro_batch.index), self.device)
+                seed = step_seed if transform.takes_rows else nth(step_seed, micro_batch.index)
+                reseed(seed, self.device)
+                self.batch_generators.seed(seed)
             micro_batch.data = transform(micro_batch.data, rows)
             if self.observer:
                 self.observer(f"{self.name}.batch_transforms.{position}", micro_batch.data)

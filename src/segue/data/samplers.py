@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 from torch.utils.data import Sampler
 
-from segue.data.datasets import column_of, labels_of
+from segue.data.datasets import column_of, read_labels
 from segue.errors import InputError
 
 
@@ -87,7 +87,7 @@ class ClassBalanced(Weighted):
     """
 
     def __init__(self, dataset: Any, samples: PositiveInt | None = None) -> None:
-        _, classes, counts = np.unique(_required_labels(dataset), return_inverse=True, return_counts=True)
+        _, classes, counts = np.unique(read_labels(dataset), return_inverse=True, return_counts=True)
         super().__init__(dataset, (1 / counts[classes]).tolist(), samples)
 
 
@@ -104,7 +104,7 @@ class Identities(Sequential):
     """
 
     def __init__(self, dataset: Any, batch_size: int, per_identity: PositiveInt = 4) -> None:
-        labels = _required_labels(dataset)
+        labels = read_labels(dataset)
         by_label = np.argsort(labels, kind="stable")
         self.samples_by_identity = np.split(by_label, np.flatnonzero(np.diff(labels[by_label])) + 1)
         self.per_identity = per_identity
@@ -181,10 +181,3 @@ class RepeatedAugmentation(Sequential):
 
     def order(self) -> np.ndarray:
         return np.random.permutation(self.size)[np.arange(self.size) // self.times]
-
-
-def _required_labels(dataset: object) -> np.ndarray:
-    labels = labels_of(dataset)
-    if labels is None:
-        raise InputError("this sampler needs each sample's class: give the dataset a `targets` list of whole numbers")
-    return labels

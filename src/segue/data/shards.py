@@ -13,7 +13,6 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from segue import protocols
 from segue._utils import torch_private, trees
-from segue._utils.randomness import reseed
 from segue._utils.seeds import derive, nth
 from segue.data.pipeline import Pipeline, one_thread
 from segue.data.wrappers import AnyDataset
@@ -68,6 +67,8 @@ class ShardReader(IterableDataset[bytes | SegueError]):
     seed: int
     epoch: int
     splits_by_worker: bool
+    first_state: State | None
+    """The dataset's own state before any pass, if it has one."""
 
     def __iter__(self) -> Iterator[bytes | SegueError]:
         """In a worker: pickled lists of transformed blocks, with one from each of the worker's shards."""
@@ -109,18 +110,32 @@ class ShardReader(IterableDataset[bytes | SegueError]):
             if done:
                 return
 
+    def samples(self) -> Iterator[Any]:
+        """The first shard's samples, untransformed."""
+        return self._seeded_samples(self._open(0, has_exact_state(self.dataset)), 0, 0)
+
     def transform(self, sample: Any, shard: int, position: int) -> Any:
         seed = derive(self.seed, "transform", shard, position)
         return self.pipeline.load_sample([sample], 0, seed, lambda _: f"sample {position} of shard {shard}")
 
     def _open(self, shard: int, is_stateful: bool) -> AnyDataset:
         """Each pass starts from a copy, as it does in a worker, so that `workers` makes no difference."""
-        dataset = copy.deepcopy(self.dataset) if is_stateful else copy.copy(self.dataset)
+        dataset = self._copy_with_state() if is_stateful else copy.copy(self.dataset)
         if len(self.positions) > 1 and not self.splits_by_worker:
             dataset = dataset.shard(len(self.positions), shard)
         if set_epoch := protocols.ask(protocols.Dataset, dataset).set_epoch:
+            self.pipeline.reseed(derive(self.seed, "set_epoch"))
             set_epoch(self.epoch)
         return dataset
+
+    def _copy_with_state(self) -> AnyDataset:
+        try:
+            return copy.deepcopy(self.dataset)
+        except (TypeError, ValueError, RuntimeError, pickle.PicklingError):
+            # It holds something such as an open file, so only its state can be put back.
+            dataset = copy.copy(self.dataset)
+            dataset.load_state_dict(copy.deepcopy(self.first_state))
+            return dataset
 
     def _samples_from(self, position: ShardPosition, dataset: AnyDataset, shard: int) -> Iterator[Any]:
         """Go to the position by loading the dataset's state or, without one, by reading up to there."""
@@ -136,9 +151,9 @@ class ShardReader(IterableDataset[bytes | SegueError]):
     def _seeded_samples(self, dataset: AnyDataset, shard: int, first: int) -> Iterator[Any]:
         # A dataset that splits itself may shuffle first, and then all its copies must draw alike.
         seed = derive(self.seed, "read", 0 if self.splits_by_worker else shard)
-        reseed(seed)
+        self.pipeline.reseed(seed)
         iterator = iter(dataset)
         with suppress(StopIteration):
             for position in itertools.count(first):
-                reseed(nth(seed, position))
+                self.pipeline.reseed(nth(seed, position))
                 yield next(iterator)

@@ -9,12 +9,13 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from segue._utils import torch_private
+from segue._utils import forks, torch_private
 from segue.errors import SegueError
 from segue.runtime.stops import SIGNALS
 
@@ -23,6 +24,7 @@ class Workers:
     """Iterates over `source` in worker processes. If they yield a SegueError, it is raised here."""
 
     def __init__(self, source: Any, count: int, **options: Any) -> None:
+        self._open_files: list[forks.OpenFile] = []
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             # With its own generator, starting an iterator leaves the global one alone.
@@ -31,13 +33,15 @@ class Workers:
                 batch_size=None,
                 num_workers=count,
                 collate_fn=_unchanged,
-                worker_init_fn=_start_worker,
+                worker_init_fn=partial(_start_worker, self._open_files),
                 generator=torch.Generator(),
                 **options,
             )
         self._iterator: Iterator[Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
+        if self._iterator is None or not self._loader.persistent_workers:
+            self._open_files[:] = forks.open_files()
         with warnings.catch_warnings(), _garbage_collection_paused():
             warnings.filterwarnings("ignore", "This DataLoader will create")
             self._iterator = iter(self._loader)
@@ -72,7 +76,8 @@ def _garbage_collection_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _start_worker(worker: int) -> None:
+def _start_worker(open_files: list[forks.OpenFile], worker: int) -> None:
+    forks.reopen(open_files)
     gc.freeze()
     gc.enable()
     # Ctrl-C and a scheduler's SIGTERM reach the whole process group, and the current step still needs its data.

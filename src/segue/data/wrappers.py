@@ -16,6 +16,8 @@ from segue.errors import InputError
 AnyDataset = Any
 """A user's dataset, which need not inherit from torch's."""
 GetBatch = Callable[[np.ndarray], Any]
+ReadColumn = Callable[[AnyDataset], np.ndarray | None]
+"""Gives one value for each sample of a dataset, or None if it cannot."""
 
 
 def members(dataset: AnyDataset) -> list[AnyDataset]:
@@ -39,7 +41,7 @@ def locate(dataset: AnyDataset, index: int) -> tuple[AnyDataset, int]:
     return dataset, index
 
 
-def per_sample(dataset: AnyDataset, read: Callable[[AnyDataset], np.ndarray | None]) -> np.ndarray | None:
+def per_sample(dataset: AnyDataset, read: ReadColumn) -> np.ndarray | None:
     """What `read` gives for the innermost datasets, in the order of the outer one. None if it fails for any."""
     if isinstance(dataset, Subset):
         values = per_sample(dataset.dataset, read)
@@ -73,7 +75,7 @@ def find_get_batch(dataset: AnyDataset) -> GetBatch | None:
     for owner in type(dataset).__mro__:
         if "get_batch" in vars(owner):
             return dataset.get_batch
-        if owner is TensorDataset:
+        if owner is TensorDataset and all(tensor.layout is torch.strided for tensor in dataset.tensors):
             return partial(_rows_of_tensors, dataset)
         if owner is Subset:
             get_inner_batch = find_get_batch(dataset.dataset)

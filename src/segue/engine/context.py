@@ -44,7 +44,7 @@ class Context:
         clock: `clock.total` and `clock.steps_per_epoch`; `clock.steps(duration)` turns a duration into steps.
         step: The completed steps.
         epoch: The epoch of the current or last step, from 0.
-        lr: The rate that the last step used in the first parameter group.
+        lr: The first parameter group's learning rate in the current step or, between steps, in the last one.
         phase: The name of the running phase, if the stage has `phases`.
         split: `train`, or the name of the split that is being evaluated.
         classes: The names of the classes, if the training data has them.

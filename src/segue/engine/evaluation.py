@@ -9,9 +9,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from segue import protocols
 from segue._utils import trees
+from segue._utils.notices import listening_to_warnings
 from segue._utils.randomness import reseed
 from segue._utils.seeds import derive
+from segue._utils.tensors import out_of_half_precision
 from segue.data.batches import MicroBatch
 from segue.data.fields import InputDescription, describe_input
 from segue.data.streams import Stream
@@ -56,6 +59,8 @@ class Evaluator:
         self.input: InputDescription | None = None
         self.batch_limit: int | None = None
         self._with_loss = with_loss
+        self._needs_gradients: bool | None = None
+        """None until the first micro-batch has shown it."""
         self._group = stream.splitter.group
         self._wrapped_metrics = self._wrap(metrics)
         self.metrics = {wrapped.name: wrapped.metric for wrapped in self._wrapped_metrics if not wrapped.is_function}
@@ -100,9 +105,22 @@ class Evaluator:
                     self._update(ctx, metrics, micro_batches, outputs)
             return meter.pop_means()
 
-    @torch.no_grad()
     def _evaluate(self, ctx: Context, micro_batch: MicroBatch, seed: int) -> Any:
         """Log a micro-batch's losses, and return its outputs."""
+        try:
+            with torch.set_grad_enabled(bool(self._needs_gradients)):
+                outputs = self._call_task(ctx, micro_batch, seed)
+        except RuntimeError:
+            if self._needs_gradients is not None:
+                raise
+            # A task may take a derivative of its model. If that is not the cause, this fails in the same way.
+            with torch.enable_grad():
+                outputs = self._call_task(ctx, micro_batch, seed)
+            self._needs_gradients = True
+        self._needs_gradients = bool(self._needs_gradients)
+        return outputs
+
+    def _call_task(self, ctx: Context, micro_batch: MicroBatch, seed: int) -> Any:
         engine = engine_of(ctx)
         reseed(derive(seed, micro_batch.index), ctx.device)
         terms = {}
@@ -115,7 +133,7 @@ class Evaluator:
                 terms = _losses_of_all_phases(ctx, micro_batch)
         if terms:
             _log_losses(ctx, micro_batch, terms)
-        return trees.map_tensors(_out_of_half_precision, outputs)
+        return trees.map_tensors(lambda tensor: out_of_half_precision(tensor.detach()), outputs)
 
     @torch.no_grad()
     def _visualize(self, ctx: Context, batch: Any, outputs: Any) -> None:
@@ -132,13 +150,14 @@ class Evaluator:
         own = [(micro_batch.index, output) for micro_batch, output in pairs if not micro_batch.is_dummy]
         in_dataset_order = sorted(self._group.concatenate(own), key=lambda entry: entry[0])
         move_to = ctx.device if self._group.size > 1 else None  # Gathered tensors arrive on the CPU.
+        findings = protocols.ask(protocols.Module, ctx.task).findings or {}
         for _, output in in_dataset_order:
             if output is None:
                 raise InputError(
                     f"data.{self.name} has metrics, so the task needs an `evaluate` that returns their inputs"
                 )
             for metric in metrics:
-                metric.update(output, move_to)
+                metric.update(output, move_to, findings)
 
 
 def _losses_of_all_phases(ctx: Context, micro_batch: MicroBatch) -> dict[str, Tensor]:
@@ -163,14 +182,10 @@ def _log_losses(ctx: Context, micro_batch: MicroBatch, terms: dict[str, Tensor])
             engine_of(ctx).meter.add_loss(0, term, value, count, losses.weight_of(ctx, term))
 
 
-def _out_of_half_precision(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.half) else tensor
-
-
 def _score_names(metric: WrappedMetric) -> list[str]:
     """One batch can be too little to compute, as for a ranking. Any name under the metric's is then possible."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), listening_to_warnings(lambda _: False):
             names = list(metric.compute())
     except (ValueError, RuntimeError, ArithmeticError, IndexError):
         names = []

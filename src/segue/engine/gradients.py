@@ -11,6 +11,7 @@ from segue._utils.notices import warn
 from segue.data.batches import MicroBatch
 from segue.engine import losses
 from segue.engine.context import Context, engine_of, reseed_for
+from segue.engine.first_step import compares_all_pairs
 from segue.engine.losses import Counts
 from segue.errors import InputError
 from segue.optim.optimizers import Phase
@@ -68,11 +69,12 @@ class Gradients:
         return own_losses
 
     def _forward(self, micro_batch: MicroBatch, counts: Counts, record: bool) -> Tensor | None:
+        rows = len(micro_batch.rows)
         if not (self._engine.runtime.lockstep and counts.has_zero()):
-            return self._weighted_sum(self._terms(micro_batch, record), counts, record, None)
+            return self._weighted_sum(self._terms(micro_batch, record), counts, record, None, rows)
         with _collecting_outputs(self._ctx.task) as outputs:
             terms = self._terms(micro_batch, record)
-        return self._weighted_sum(terms, counts, record, outputs)
+        return self._weighted_sum(terms, counts, record, outputs, rows)
 
     def _terms(self, micro_batch: MicroBatch, record: bool) -> dict[str, Tensor]:
         ctx = self._ctx
@@ -84,7 +86,7 @@ class Gradients:
         return terms
 
     def _weighted_sum(
-        self, terms: dict[str, Tensor], counts: Counts, record: bool, outputs: list[Tensor] | None
+        self, terms: dict[str, Tensor], counts: Counts, record: bool, outputs: list[Tensor] | None, rows: int
     ) -> Tensor | None:
         """Each term is scaled by its weight, and by this micro-batch's share of its count in the global batch.
 
@@ -98,6 +100,7 @@ class Gradients:
                 self._seen_terms.add(name)
                 if len(terms) > 1 and count != 0 and not value.requires_grad and value:
                     warn(f"the loss term {name!r} has no gradient, but is added to the loss; ctx.log would only log it")
+                self._check_for_broadcast(name, value, rows)
 
             if count != 0:
                 weight = losses.weight_of(self._ctx, name)
@@ -117,6 +120,13 @@ class Gradients:
                 "the loss depends on no trainable parameter: is it detached, or is all that it uses frozen?"
             )
         return total
+
+    def _check_for_broadcast(self, name: str, value: Tensor, rows: int) -> None:
+        if compares_all_pairs(value, rows):
+            warn(
+                f"the loss term {name!r} compares every output with every target: tensors of the shapes ({rows}, 1) "
+                f"and ({rows},) broadcast to ({rows}, {rows}). Give both the same shape"
+            )
 
     def _share_of_batch(self, term: str, count: float | None) -> float:
         if count is None or len(self._all_counts) == 1:
@@ -147,8 +157,9 @@ class Gradients:
     def _log_norm(self) -> None:
         phase = self._phase
         gradients = [parameter.grad for parameter in phase.parameters]
-        dense = [gradient for gradient in gradients if gradient is not None and not gradient.is_sparse]
-        norm = sharded.gathered(nn.utils.get_total_norm(dense))
+        present = [gradient for gradient in gradients if gradient is not None]
+        entries = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in present]
+        norm = sharded.gathered(nn.utils.get_total_norm(entries))
         if self._engine.topology.batch.is_first:
             self._ctx.log(f"train/grad_norm/{phase.name}" if phase.name else "grad_norm", norm)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from segue import protocols
 from segue._utils import trees
+from segue.engine.logits import LogitGuard
 from segue.errors import InputError
 
 Scores = dict[str, Any]
@@ -24,6 +25,7 @@ class WrappedMetric:
         self._offers = protocols.ask(protocols.Metric, metric)
         self.is_function = not self._offers.update
         self._outputs: list[Any] = []
+        self._guard = LogitGuard.for_metric(metric)
         names_itself = not name or (self._offers.names_itself and not self.is_function)
         self.key = split if names_itself else f"{split}/{name}"
         """Its score's name in the log, or the start of its scores' names."""
@@ -36,20 +38,32 @@ class WrappedMetric:
             _turn_off_syncing(metric.to(device))
 
     def reset(self) -> None:
+        if self._guard:
+            self._guard.reset()
         if self.is_function:
             self._outputs = []
         else:
             self.metric.reset()
 
-    def update(self, outputs: Any, move_to: torch.device | None) -> None:
-        """`move_to` is the metric's device, if the outputs are not there yet."""
+    def update(self, outputs: Any, move_to: torch.device | None, findings: dict[str, Any]) -> None:
+        """`move_to` is the metric's device, if the outputs are not there yet. `findings` are the task's."""
         if self.is_function:
             self._outputs.append(trees.map_tensors(Tensor.cpu, outputs))
-        else:
-            _call(self.metric.update, trees.to_device(outputs, move_to) if move_to else outputs)
+            return
+        if move_to:
+            outputs = trees.to_device(outputs, move_to)
+        if self._offers.interpret:
+            self._offers.interpret(findings)
+        for batch in self._guard.admit(outputs, findings.get("outputs")) if self._guard else [outputs]:
+            _call(self.metric.update, batch)
 
     def compute(self) -> Scores:
-        score = _call(self.metric, trees.concatenate(self._outputs)) if self.is_function else self.metric.compute()
+        if self.is_function:
+            score = _call(self.metric, trees.concatenate(self._outputs, allow_ragged=True))
+        else:
+            for batch in self._guard.release() if self._guard else ():
+                _call(self.metric.update, batch)
+            score = self.metric.compute()
         if score is None:
             raise InputError(f"the metric {self.key} returned None")
         return _flatten(self.key, score)

@@ -1,13 +1,12 @@
 """The standard step: for each phase, the gradient of the global batch and one update."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from segue.engine.context import Context, engine_of, reseed_for
 from segue.engine.gradients import Gradients
 from segue.errors import InputError
+from segue.optim.closures import make_closure, step_or_learn_of_closure
 from segue.optim.fused import try_fused_step
 from segue.optim.managed import ManagedOptimizer
 from segue.optim.optimizers import Phase
@@ -26,8 +25,6 @@ class StandardStep:
         ...         super().__call__(ctx)
     """
 
-    seeds_itself = True
-
     def __init__(self) -> None:
         self.terms: set[str] = set()
         """The names of the loss terms seen so far."""
@@ -43,6 +40,8 @@ class StandardStep:
                 ctx.phase = phase.name
                 _update(ctx, phase, Gradients(ctx, phase, self.terms))
         ctx.phase = None
+        if engine_of(ctx).topology.batch.size > 1 and type(self) is not StandardStep:
+            reseed_for(ctx, "after")  # What a subclass draws next must be the same on every process.
 
 
 def _update(ctx: Context, phase: Phase, gradients: Gradients) -> None:
@@ -50,14 +49,15 @@ def _update(ctx: Context, phase: Phase, gradients: Gradients) -> None:
     scaler = engine.runtime.precision.scaler
     losses = gradients.compute(record=True)
     for index, managed in enumerate(phase.optimizers):
-        if managed.may_draw:
+        if not managed.is_torchs:
             reseed_for(ctx, "update", phase.name or "", index)  # All processes must draw alike.
         if scaler:
             _step_scaled(managed, scaler)
-        elif managed.needs_closure:
-            managed.optimizer.step(_closure(losses, gradients, engine.topology.batch))
-        elif not try_fused_step(managed.optimizer):
-            managed.optimizer.step()
+        elif managed.needs_closure is False:
+            if not try_fused_step(managed.optimizer):
+                managed.optimizer.step()
+        elif managed.needs_closure or not step_or_learn_of_closure(managed):
+            _step_with_closure(managed, losses, gradients, engine.topology.batch)
     if scaler:
         # Without a gradient the scaler has seen nothing to adjust the scale by, and must be told to keep it.
         scaler.update(None if _has_gradient(phase.parameters) else scaler.get_scale())
@@ -77,14 +77,9 @@ def _has_gradient(parameters: list[torch.nn.Parameter]) -> bool:
     return any(parameter.grad is not None for parameter in parameters)
 
 
-def _closure(first_losses: list[Tensor], gradients: Gradients, group: Group) -> Callable[[], float]:
-    """For L-BFGS. Its first call finds the gradients already there."""
-    is_first_call = True
+def _step_with_closure(managed: ManagedOptimizer, losses: list[Tensor], gradients: Gradients, group: Group) -> None:
+    def total(parts: list[Tensor]) -> Tensor:
+        return group.all_reduce(sum(float(part.detach()) for part in parts) + 0.0)
 
-    def closure() -> float:
-        nonlocal is_first_call
-        losses = first_losses if is_first_call else gradients.compute(record=False)
-        is_first_call = False
-        return float(group.all_reduce(sum(float(loss.detach()) for loss in losses)))
-
-    return closure
+    closure = make_closure(managed.parameters(), total(losses), lambda: total(gradients.compute(record=False)))
+    managed.optimizer.step(closure)  # type: ignore[arg-type]

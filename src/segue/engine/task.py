@@ -113,6 +113,12 @@ def model_of(task: nn.Module) -> nn.Module:
     return model if isinstance(model, nn.Module) else task
 
 
+def trained_outside_model(task: nn.Module) -> list[str]:
+    """The keys of the parameters that train and that `model.safetensors` does not hold."""
+    in_model = {id(parameter) for parameter in model_of(task).parameters()}
+    return [key for key, value in task.named_parameters() if value.requires_grad and id(value) not in in_model]
+
+
 @contextmanager
 def evaluating(task: nn.Module) -> Iterator[None]:
     """Evaluation mode, and afterwards each module's own mode again, whoever set it."""

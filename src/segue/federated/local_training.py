@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 
-from segue._utils import trees
+from PIL import Image
+
+from segue._utils import torch_private, trees
 from segue._utils.durations import Clock, Progress
 from segue.data.batches import Batch
 from segue.data.indexed import IndexedStream
@@ -51,6 +53,9 @@ class Outcome:
     """None after a failure."""
     state: State = field(default_factory=dict)
     meter: State = field(default_factory=dict)
+    images: dict[str, Image.Image] = field(default_factory=dict)
+    asks_to_save: bool = False
+    asks_to_pause: bool = False
 
 
 class _ClientContext(Context):
@@ -114,7 +119,11 @@ class LocalTraining:
             # The stage describes its input by the first batch that it sees.
             stage_batch = engine_of(stage_ctx).batch
             stage_batch.micro_batches = stage_batch.micro_batches or engine_of(ctx).batch.micro_batches
+            engine_of(ctx).optimizers.set_mode(training=False)
             self._reply(client, stream, outcome)
+        outcome.images = engine_of(ctx).images
+        outcome.asks_to_save = engine_of(ctx).save_requested
+        outcome.asks_to_pause = ctx.pausing
         task.optimizers.reset()
         return outcome
 
@@ -147,8 +156,9 @@ class LocalTraining:
             engine.meter.sync()
         except NonFinite as error:
             outcome.failure = error.what
-        except ValueError as error:
-            if client.samples > 1 or "more than 1 value per channel" not in str(error):
+        except ValueError:
+            norms = [module for module in ctx.task.modules() if isinstance(module, torch_private.BatchNorm)]
+            if client.samples > 1 or not any(norm.training for norm in norms):
                 raise
             outcome.failure = "BatchNorm cannot train on its one sample"
 

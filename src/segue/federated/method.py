@@ -81,7 +81,8 @@ class Mean:
         """A count that is a tensor weighs each entry separately."""
         for key, tensor in tensors.items():
             if key not in self._sums:
-                self._sums[key] = torch.zeros_like(tensor, dtype=torch.float32 if tensor.is_mps else torch.float64)
+                widest = torch.float32 if tensor.is_mps else torch.float64
+                self._sums[key] = torch.zeros_like(tensor, dtype=torch.promote_types(tensor.dtype, widest))
             if isinstance(count, Tensor):
                 self._sums[key].addcmul_(tensor, count)
             else:
@@ -94,7 +95,7 @@ class Mean:
         for key, total in self._sums.items():
             count = self._counts[key]
             mean = (total / count).where(torch.as_tensor(count > 0), before[key])
-            if not before[key].is_floating_point():
+            if not before[key].is_floating_point() and not before[key].is_complex():
                 mean = mean.round()
             means[key] = mean.to(before[key].dtype)
         return means

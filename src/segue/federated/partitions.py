@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from segue.data.datasets import column_of, labels_of
+from segue.data.datasets import column_of, read_labels
 from segue.errors import InputError
 
 
@@ -39,7 +39,7 @@ def dirichlet(dataset: Any, clients: PositiveInt, alpha: PositiveFloat = 0.5) ->
         federation: {partition: {type: dirichlet, clients: 10, alpha: 0.1}}
     """
     _require_enough(dataset, clients)
-    labels = _labels(dataset)
+    labels = read_labels(dataset)
     owners = np.empty(len(labels), np.int64)
     for label in np.unique(labels):
         indices = np.random.permutation(np.flatnonzero(labels == label))
@@ -69,7 +69,7 @@ def shards(dataset: Any, clients: PositiveInt, per_client: PositiveInt = 2) -> l
         federation: {partition: {type: shards, clients: 10}}
     """
     _require_enough(dataset, clients * per_client)
-    pieces = np.array_split(np.argsort(_labels(dataset), kind="stable"), clients * per_client)
+    pieces = np.array_split(np.argsort(read_labels(dataset), kind="stable"), clients * per_client)
     hands = np.random.permutation(len(pieces)).reshape(clients, per_client)
     return [np.concatenate([pieces[number] for number in hand]) for hand in hands]
 
@@ -143,13 +143,6 @@ def _indices_by_value(values: Any) -> dict[str, np.ndarray]:
 def _indices_by_number(numbers: np.ndarray, counts: np.ndarray) -> list[np.ndarray]:
     """Where each of 0, 1, 2 and so on stands in `numbers`, given how often each occurs."""
     return np.split(np.argsort(numbers, kind="stable"), np.cumsum(counts)[:-1])
-
-
-def _labels(dataset: Any) -> np.ndarray:
-    labels = labels_of(dataset)
-    if labels is None:
-        raise InputError("this partition needs each sample's class: give the dataset a `targets` list of whole numbers")
-    return labels
 
 
 def _require_enough(dataset: Any, shares: int) -> None:

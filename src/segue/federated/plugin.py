@@ -82,6 +82,8 @@ class FederationPlugin(Plugin):
         self._round = Round(ctx, self._federation, clients, local)
         self.assembly.cleanup.callback(self._round.store.close)
         self._procedure = Procedure(self._round, _empty_batches, self._loss_terms, totals=lambda: self._round.totals)
+        self._procedure.added_to_task = (ADDED,)
+        self._procedure.state = {"loop.client": local.step}
         return self._procedure
 
     def build_evaluator(self, name: str, split: EvalSplit, ctx: Context, loss_is_watched: bool) -> SplitScorer:

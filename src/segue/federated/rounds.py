@@ -132,6 +132,9 @@ class Round:
         engine = engine_of(ctx)
         name = self.names[client]
         engine.batch.global_size += outcome.samples_seen
+        engine.images |= outcome.images
+        engine.save_requested |= outcome.asks_to_save
+        engine.pause_requested |= outcome.asks_to_pause
         self._steps_on_task[client] += outcome.steps
         self._counts["bytes_down"] += outcome.bytes_down
         if outcome.reply is None:

@@ -57,8 +57,8 @@ def _places_of_moving_tensors(task: nn.Module) -> dict[str, tuple[nn.Module, str
         owner, _, name = key.rpartition(".")
         if key in frozen or id(tensor) in seen or name == torch_private.EXTRA_STATE:
             continue
-        if tensor.isinf().any():
-            continue  # A buffer with infinities is an attention mask, and constant.
+        if tensor.layout is not torch.strided or tensor.isinf().any():
+            continue  # It is a constant, such as a graph's adjacency or an attention mask.
         places[key] = task.get_submodule(owner), name
         seen.add(id(tensor))
     return places
@@ -66,7 +66,8 @@ def _places_of_moving_tensors(task: nn.Module) -> dict[str, tuple[nn.Module, str
 
 def is_finite(tensors: Iterable[Tensor]) -> bool:
     """A sum is far cheaper than a test of every entry, and is finite only if all of them are."""
-    sums = [tensor.detach().sum(dtype=torch.float32) for tensor in tensors if tensor.is_floating_point()]
+    as_real = [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
+    sums = [tensor.detach().sum(dtype=torch.float32) for tensor in as_real if tensor.is_floating_point()]
     return math.isfinite(sum(sums))
 
 

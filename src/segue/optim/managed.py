@@ -1,5 +1,6 @@
 """One optimizer, with what the engine needs to know of it and a state that survives changes to the config."""
 
+import copy
 import inspect
 from typing import Any
 
@@ -7,6 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from segue import protocols
+from segue._utils.notices import warn
+from segue._utils.tensors import HALF_PRECISION
+from segue.optim.extra_state import ExtraState
 from segue.protocols import State
 
 
@@ -16,9 +20,15 @@ class ManagedOptimizer:
     ) -> None:
         """`parameters` are the task's trainable ones by name, and `group_names` name the optimizer's groups."""
         self.optimizer = optimizer
-        self.needs_closure = _needs_closure(optimizer)
-        self.may_draw = not type(optimizer).__module__.startswith("torch.optim")
-        """Whether its step might draw random numbers."""
+        self.is_torchs = type(optimizer).__module__.startswith("torch.optim")
+        """If not, it may draw random numbers, and keep state in its own ways."""
+        self.needs_closure = _needs_closure(optimizer, self.is_torchs)
+        """None until a step has shown it."""
+        self.offers = protocols.ask(protocols.Optimizer, optimizer)
+        of_class = protocols.ask(protocols.Optimizer, type(optimizer))
+        self.has_own_zero_grad = of_class.zero_grad not in (None, torch.optim.Optimizer.zero_grad)
+        self.uses_sample_gradients = of_class.grad_samples is not None
+        self._extra_state = None if self.is_torchs else ExtraState(optimizer)
         self._task_parameters = parameters
         self._group_names = group_names
         self._configured_settings = [_settings(group) for group in optimizer.param_groups]
@@ -27,25 +37,61 @@ class ManagedOptimizer:
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
+    def reset(self) -> None:
+        """Drop all state, as if the optimizer were new."""
+        self.optimizer.state.clear()
+        if self._extra_state:
+            self._extra_state.reset()
+            for group, configured in zip(self.optimizer.param_groups, self._configured_settings, strict=False):
+                group.update(copy.deepcopy(configured))  # It may count its steps there.
+
     def state_dict(self) -> State:
         """Keyed by parameter name, so that it survives a change of groups, of strategy or of stage."""
         saved = dict(self.optimizer.state_dict())
         names = self._parameter_names()
-        current_settings = [_settings(group) for group in saved.pop("param_groups")]
-        settings = zip(self._configured_settings, current_settings, strict=False)
-        by_name = {names[key] if isinstance(key, int) else key: value for key, value in saved.pop("state").items()}
-        return {
-            "type": self._type_name,
-            "shapes": {name: self._shape_of(name) for name in names},
-            "state": by_name,
-            "groups": dict(zip(self._group_names, settings, strict=False)),
-            "other": saved,
-        }
+        state: State = {"type": self._type_name, "shapes": {name: self._shape_of(name) for name in names}}
+        if _has_usual_form(saved, len(names)):
+            current_settings = [_settings(group) for group in saved.pop("param_groups")]
+            settings = zip(self._configured_settings, current_settings, strict=False)
+            by_number = saved.pop("state")
+            state["state"] = {names[key] if isinstance(key, int) else key: value for key, value in by_number.items()}
+            state["groups"] = dict(zip(self._group_names, settings, strict=False))
+        state["other"] = saved
+        if self._extra_state and (extra := self._extra_state.state_dict()):
+            state["extra"] = extra
+        return state
 
     def load_state_dict(self, saved: State, moments_only: bool) -> list[str]:
         """Returns the parameters whose state was taken over. With `moments_only`, no group's settings are."""
-        if saved["type"] != self._type_name:
+        shapes = {name: self._shape_of(name) for name in self._parameter_names()}
+        has_same_parameters = list(saved["shapes"].items()) == list(shapes.items())
+        if not self._is_same_class(saved) or ("state" not in saved and not has_same_parameters):
+            if not moments_only and (saved.get("state") or saved["other"]):
+                warn(f"the optimizer's state is not kept: it was saved by a {saved['type']}, and does not fit this one")
             return []
+        if "state" in saved:
+            restored = self._load_by_name(saved, moments_only)
+            lost = [name for name in saved["state"] if name in shapes and name not in restored]
+            if lost and not moments_only:
+                warn(f"the optimizer's state starts afresh for {', '.join(lost[:5])}, whose shape has changed")
+        else:
+            self.optimizer.load_state_dict(saved["other"])
+            restored = list(shapes)
+        if self._extra_state and has_same_parameters:
+            self._extra_state.load_state_dict(saved.get("extra", {}))
+        elif "extra" in saved:
+            warn("the optimizer's state outside its `state_dict` starts afresh, since its parameters have changed")
+        return restored
+
+    def _is_same_class(self, saved: State) -> bool:
+        """One with the same name and the same settings has only moved to another module."""
+        if saved["type"] == self._type_name:
+            return True
+        saved_settings = [configured.keys() for configured, _ in saved.get("groups", {}).values()]
+        has_same_name = saved["type"].rpartition(".")[2] == type(self.optimizer).__name__
+        return has_same_name and saved_settings[:1] in ([], [self._configured_settings[0].keys()])
+
+    def _load_by_name(self, saved: State, moments_only: bool) -> list[str]:
         positions = {name: position for position, name in enumerate(self._parameter_names())}
         fitting = [name for name in positions if saved["shapes"].get(name) == self._shape_of(name)]
         moments = {name: saved["state"][name] for name in fitting if name in saved["state"]}
@@ -60,7 +106,7 @@ class ManagedOptimizer:
 
         for name, entries in moments.items():
             parameter = self._task_parameters[name]
-            _undo_conversions(self.optimizer.state[parameter], entries, parameter)
+            _undo_conversions(self.optimizer.state[parameter], entries, parameter, self.is_torchs)
         return list(moments)
 
     def _restore_settings(self, groups: list[dict[str, Any]], saved_groups: State) -> None:
@@ -80,21 +126,32 @@ class ManagedOptimizer:
         return list(self._task_parameters[name].shape)
 
 
-def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+def _needs_closure(optimizer: torch.optim.Optimizer, is_torchs: bool) -> bool | None:
     step = protocols.ask(protocols.Optimizer, type(optimizer)).step
     closure = inspect.signature(step).parameters.get("closure") if step else None
-    return closure is not None and closure.default is inspect.Parameter.empty
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        return True
+    return False if closure is None or is_torchs else None
+
+
+def _has_usual_form(state: State, parameter_count: int) -> bool:
+    """Whether a `state_dict` has torch's form, in which the parameters are numbered in order."""
+    if not isinstance(state.get("state"), dict) or "param_groups" not in state:
+        return False
+    return all(key < parameter_count for key in state["state"] if isinstance(key, int))
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def _undo_conversions(state: State, saved: State, parameter: nn.Parameter) -> None:
+def _undo_conversions(state: State, saved: State, parameter: nn.Parameter, is_torchs: bool) -> None:
     """torch casts all state to the parameter's dtype and ignores its layout, which fused kernels rely on."""
     for key, value in saved.items():
         if isinstance(value, str):
             state[key] = value
-        elif isinstance(value, Tensor) and key != "step":
+        elif isinstance(value, Tensor) and key != "step" and value.layout is torch.strided:
             layout = parameter if value.shape == parameter.shape else value
-            state[key] = torch.empty_like(layout, dtype=value.dtype).copy_(value)
+            follows_parameter = is_torchs and value.dtype in HALF_PRECISION
+            dtype = parameter.dtype if follows_parameter else value.dtype
+            state[key] = torch.empty_like(layout, dtype=dtype).copy_(value)

@@ -1,6 +1,7 @@
 """All of a stage's optimizers, with the schedules that set their rates and the phases that step them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -50,6 +51,34 @@ class Optimizers:
 
     def __post_init__(self) -> None:
         self.by_name = {name: managed.optimizer for name, managed in self.managed.items()}
+        self._with_own_zero_grad = [managed.optimizer for managed in self.managed.values() if managed.has_own_zero_grad]
+        self._with_modes = [managed for managed in self.managed.values() if callable(managed.offers.eval)]
+
+    @property
+    def have_modes(self) -> bool:
+        return bool(self._with_modes)
+
+    def set_mode(self, training: bool) -> None:
+        """Call `train` or `eval` on the optimizers that have them."""
+        for managed in self._with_modes:
+            switch = managed.offers.train if training else managed.offers.eval
+            if switch:
+                switch()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """There and back would round the parameters, so they are put back as they were."""
+        if not self._with_modes:
+            yield
+            return
+        kept = [parameter.detach().clone() for parameter in self.trainable]
+        self.set_mode(training=False)
+        try:
+            yield
+        finally:
+            self.set_mode(training=True)
+            for parameter, value in zip(self.trainable, kept, strict=True):
+                parameter.data.copy_(value)
 
     @property
     def lr(self) -> float | None:
@@ -69,14 +98,16 @@ class Optimizers:
             setting.set(values[key])
 
     def clear_gradients(self) -> None:
+        for optimizer in self._with_own_zero_grad:
+            optimizer.zero_grad()
         for parameter in self.trainable:
             parameter.grad = None
 
     def reset(self) -> None:
         """Drop the gradients and all state, as if the optimizers were new."""
         self.clear_gradients()
-        for optimizer in self.by_name.values():
-            optimizer.state.clear()
+        for managed in self.managed.values():
+            managed.reset()
 
     def state_dict(self) -> State:
         return {name: managed.state_dict() for name, managed in self.managed.items()}

@@ -1,9 +1,11 @@
 """Accuracy, without the seconds that importing torchmetrics takes."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import PositiveInt
 from torch import Tensor
+
+from segue import toolkit
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -28,12 +30,39 @@ class Confusion:
         self.counts = counts if self.counts is None else self.counts + counts
 
 
+class _YesOrNo:
+    """Right answers under each reading of the scores, so that the reading can be chosen once for the whole split."""
+
+    def __init__(self) -> None:
+        self._right: dict[str, Tensor | int] = {"logits": 0, "probabilities": 0, "stated": 0}
+        self._seen: Tensor | int = 0
+        self._outside_unit_range: Tensor | int = 0
+
+    def add(self, scores: Tensor, target: Tensor, counted: Tensor, stated_threshold: float | None) -> None:
+        for reading, threshold in (("logits", 0), ("probabilities", 0.5), ("stated", stated_threshold or 0)):
+            self._right[reading] += (((scores > threshold) == (target > 0.5)) & counted).sum()
+        self._seen += counted.sum()
+        self._outside_unit_range += ((scores < 0) | (scores > 1)).sum()
+
+    def accuracy(self, reading: str | None) -> float:
+        if not self._seen:
+            return float("nan")
+        if reading is None:
+            reading = "logits" if self._outside_unit_range else "probabilities"
+            if self._right[reading] != self._right["logits"]:
+                toolkit.warn("accuracy takes scores that all lie in [0, 1] for probabilities; `threshold` settles that")
+        return int(self._right[reading]) / int(self._seen)
+
+
 class Accuracy:
     """The fraction of targets that are among the `top_k` predicted classes, as a metric for a task's defaults.
+
+    For samples with several labels, it is the fraction of all labels that are rightly given or withheld.
 
     Args:
         top_k: A prediction is right if the target is among this many of the highest scores.
         ignore_index: Targets of this value are not counted. None stands for -100, as in torch's losses.
+        threshold: A score above it means yes. By default it is 0 for logits and 0.5 for probabilities.
 
     Example:
         >>> import torch
@@ -45,9 +74,11 @@ class Accuracy:
 
     higher_is_better = True
 
-    def __init__(self, top_k: int = 1, ignore_index: int | None = -100) -> None:
+    def __init__(self, top_k: int = 1, ignore_index: int | None = -100, threshold: float | None = None) -> None:
         self.top_k = top_k
         self.ignore_index = ignore_index
+        self.threshold = threshold
+        self._findings: dict[str, Any] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -55,42 +86,71 @@ class Accuracy:
         self.right: Tensor | int = 0
         self.seen: Tensor | int = 0
         self.confusion = Confusion()
+        self._answers = _YesOrNo()
+        self._has_only_yes_or_no = False
+        self._strays: Tensor | int = 0
+
+    def interpret(self, findings: dict[str, Any]) -> None:
+        """Take note of what the task has found its outputs and targets to be. Segue calls this.
+
+        Args:
+            findings: The task's.
+        """
+        self._findings = findings
 
     def update(self, preds: Tensor, target: Tensor) -> None:
         """Count one batch.
 
         Args:
             preds: Scores with the classes in the second dimension, one logit per sample, or class numbers.
-            target: Class numbers, or probabilities in the shape of the scores.
+            target: Class numbers, or probabilities or labels of 0 and 1 in the shape of the scores.
         """
-        is_binary_logit = preds.is_floating_point() and preds.numel() == target.numel() == len(preds)
-        if is_binary_logit:
-            preds = (preds.flatten() > 0).long()
-            target = target.flatten()
+        ignore_index = -100 if self.ignore_index is None else self.ignore_index
+        if preds.is_floating_point() and preds.numel() == target.numel() and preds.ndim:
+            is_binary = preds.ndim == 1 or preds.shape[1] == 1 or self._findings.get("targets") == "binary"
+            has_rows_of_labels = preds.shape == target.shape and (target.is_floating_point() or preds.ndim == 2)
+            if is_binary or has_rows_of_labels:
+                target = target.reshape(preds.shape)
+                self._answers.add(preds, target, target != ignore_index, self.threshold)
+                # Rows of one label each may stand for classes, so only the whole split can tell.
+                is_one_class_each = not is_binary and bool(((target.sum(1) - 1).abs() < 0.01).all())
+                self._has_only_yes_or_no |= not is_one_class_each and self._findings.get("targets") != "classes"
+                if is_binary:
+                    self._has_only_yes_or_no = True
+                    return
+                target = target.float().argmax(1)
         elif target.is_floating_point() and target.shape == preds.shape:
             target = target.argmax(1)
 
         top_classes = self._top_classes(preds, target)
         likeliest = top_classes[:, 0]
         target = target.reshape(likeliest.shape)
-        ignore_index = -100 if self.ignore_index is None else self.ignore_index
         counted = target != ignore_index
         is_right = (top_classes == target.unsqueeze(1)).any(1)
         self.right += (is_right & counted).sum()
         self.seen += counted.sum()
 
         has_class_scores = preds.ndim > target.ndim
+        if has_class_scores:
+            self._strays += (counted & ((target < 0) | (target >= preds.shape[1]))).sum()
         if has_class_scores and 1 < preds.shape[1] <= _MOST_CLASSES and self.top_k == 1:
             self.confusion.add(likeliest, target.where(counted, -1), preds.shape[1])
 
     def tables(self) -> dict[str, list[list[int]]]:
         """The confusion matrix as `confusion`. There is one for top-1 accuracy on scores of up to 200 classes."""
-        if self.confusion.counts is None:
+        if self.confusion.counts is None or self._has_only_yes_or_no:
             return {}
         return {"confusion": self.confusion.counts.tolist()}
 
     def compute(self) -> float:
         """The accuracy over all updates since the last reset, or NaN if no target was counted."""
+        if self._has_only_yes_or_no:
+            return self._answers.accuracy("stated" if self.threshold is not None else self._findings.get("outputs"))
+        if self._strays:
+            toolkit.warn(
+                f"accuracy counts {int(self._strays):,} targets as wrong that are no class of the model's. If they "
+                "mark samples without a label, give the metric their value as `ignore_index`"
+            )
         if not self.seen:
             return float("nan")
         return int(self.right) / int(self.seen)
@@ -111,6 +171,7 @@ def accuracy(
     num_classes: int | None = None,
     num_labels: int | None = None,
     average: Literal["micro", "macro", "weighted", "none"] = "micro",
+    threshold: float | None = None,
 ) -> "Accuracy | Metric":
     """The fraction of right answers. With `task` or `average` it is torchmetrics' Accuracy.
 
@@ -121,6 +182,7 @@ def accuracy(
         num_classes: The number of classes, for torchmetrics. Segue infers it from the data.
         num_labels: The number of labels of a `multilabel` task.
         average: `micro` counts all samples alike. The others score each class, as torchmetrics does.
+        threshold: A score above it means yes. With a `task`, it is a probability, as in torchmetrics.
 
     Example:
         data:
@@ -129,7 +191,7 @@ def accuracy(
               top3: {type: accuracy, top_k: 3}
     """
     if task is None and average == "micro":
-        return Accuracy(top_k, ignore_index)
+        return Accuracy(top_k, ignore_index, threshold)
     import torchmetrics
 
     return torchmetrics.Accuracy(
@@ -138,5 +200,6 @@ def accuracy(
         num_classes=num_classes,
         num_labels=num_labels,
         top_k=top_k,
+        threshold=0.5 if threshold is None else threshold,
         ignore_index=ignore_index,
     )

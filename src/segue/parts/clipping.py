@@ -1,7 +1,10 @@
 """Gradient transforms. Each is given a phase's parameters once their gradients are complete and unscaled."""
 
+import torch
 from pydantic import PositiveFloat
-from torch import nn
+from torch import Tensor, nn
+
+_TORCHS_EPSILON = 1e-6
 
 
 def clip_norm(parameters: list[nn.Parameter], max_norm: PositiveFloat, norm_type: PositiveFloat = 2.0) -> None:
@@ -15,7 +18,13 @@ def clip_norm(parameters: list[nn.Parameter], max_norm: PositiveFloat, norm_type
     Example:
         gradient_transforms: [{type: clip_norm, max_norm: 1}]
     """
-    nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+    if not any(parameter.grad is not None and parameter.grad.is_sparse for parameter in parameters):
+        nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        return
+    entries = _gradient_entries(parameters)
+    factor = (max_norm / (nn.utils.get_total_norm(entries, norm_type) + _TORCHS_EPSILON)).clamp(max=1)
+    for values in entries:
+        values.mul_(factor)
 
 
 def clip_value(parameters: list[nn.Parameter], max_value: PositiveFloat) -> None:
@@ -28,6 +37,17 @@ def clip_value(parameters: list[nn.Parameter], max_value: PositiveFloat) -> None
     Example:
         gradient_transforms: [{type: clip_value, max_value: 0.5}]
     """
+    for values in _gradient_entries(parameters):
+        values.clamp_(-max_value, max_value)
+
+
+def _gradient_entries(parameters: list[nn.Parameter]) -> list[Tensor]:
+    """Tensors of real numbers through which the gradients can be changed in place."""
+    entries = []
     for parameter in parameters:
-        if parameter.grad is not None:
-            parameter.grad.clamp_(-max_value, max_value)
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()  # An index that occurs twice is clipped as one sum.
+            entries.append(parameter.grad.values())
+        elif parameter.grad is not None:
+            entries.append(torch.view_as_real(parameter.grad) if parameter.grad.is_complex() else parameter.grad)
+    return entries

@@ -1,6 +1,7 @@
 """Predictors. Each takes a loaded run and the sources to predict on, and yields one result for each source."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from segue import toolkit
+from segue.parts.model_calls import split_output
 
 if TYPE_CHECKING:
     from segue import Predictor
@@ -31,6 +33,8 @@ def outputs(run: "Predictor", sources: list[Any]) -> Iterator[dict[str, Any]]:
 def classes(run: "Predictor", sources: list[Any], top_k: PositiveInt = 5) -> Iterator[dict[str, Any]]:
     """The likeliest class, its probability, and those of the `top_k` likeliest.
 
+    For a multi-label model, `labels` lists those with a probability above one half.
+
     Args:
         run: The loaded run. Segue passes it.
         sources: The files, images or tensors to predict on. Segue passes them.
@@ -40,20 +44,28 @@ def classes(run: "Predictor", sources: list[Any], top_k: PositiveInt = 5) -> Ite
         predictor: {type: classes, top_k: 3}
     """
     class_names = dict(enumerate(run.classes or ()))
-    for source, probabilities in run.outputs(sources, _probabilities):
+    findings = getattr(run.task, "findings", {})
+    for source, probabilities in run.outputs(sources, partial(_probabilities, findings=findings)):
         top = probabilities.topk(min(top_k, len(probabilities)))
         scores = {class_names.get(number, number): probabilities[number].item() for number in top.indices.tolist()}
         likeliest = next(iter(scores))
-        yield _file_entry(source) | {"class": likeliest, "score": top.values[0].item(), "scores": scores}
+        result = _file_entry(source) | {"class": likeliest, "score": top.values[0].item(), "scores": scores}
+        if findings.get("targets") == "multilabel":
+            given = (probabilities > 0.5).nonzero()[:, 0].tolist()
+            result["labels"] = [class_names.get(number, number) for number in given]
+        yield result
 
 
-def _probabilities(scores: Tensor) -> Tensor:
-    """The softmax over classes. A single score per sample is the logit of the second of two classes."""
+def _probabilities(output: Any, findings: dict[str, Any]) -> Tensor:
+    """One for each class. A single score per sample is that of the second of two classes."""
+    scores = split_output(output).scores
     if scores.ndim == 1:
         scores = scores[:, None]
+    if findings.get("outputs") == "probabilities":
+        return torch.cat([1 - scores, scores], 1) if scores.shape[1] == 1 else scores
     if scores.shape[1] == 1:
-        scores = torch.cat([torch.zeros_like(scores), scores], 1)
-    return scores.softmax(1)
+        return torch.cat([torch.zeros_like(scores), scores], 1).softmax(1)
+    return scores.sigmoid() if findings.get("targets") == "multilabel" else scores.softmax(1)
 
 
 def _file_entry(source: object) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from segue.build.datasets import StageData, new_builder
 from segue.build.streams import build_stream
 from segue.config.checking import is_inferred
 from segue.config.loading import Stage
+from segue.config.nodes import dotted
 from segue.config.sections import TRAIN
 from segue.config.signatures import signature_of
 from segue.config.spec import Spec, walk
@@ -72,6 +73,7 @@ def _input_shape(stage: Stage, data: StageData) -> list[int] | None:
             splitter=BatchSplitter(1),
             seed=0,
             device=torch.device("cpu"),
+            known_generators={dotted(TRAIN): ([], [])},
         )
     try:
         first = next((batch.micro_batches[0].data for batch in stream.one_pass() if batch.micro_batches), None)
@@ -79,5 +81,7 @@ def _input_shape(stage: Stage, data: StageData) -> list[int] | None:
         raise
     except Exception as error:
         raise stage.error(TRAIN, f"making one batch failed: {describe(error)}") from error
+    finally:
+        stream.close()
     description = describe_input(first)
     return description["shape"] if description else None

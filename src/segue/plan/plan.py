@@ -1,5 +1,6 @@
 """Comparing a config with what a run folder holds: which stages are reused, resumed, amended or refused."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,13 +12,17 @@ from segue.build.datasets import StageData, build_datasets
 from segue.build.weights import EarlierStage
 from segue.config.loading import Config, Stage
 from segue.config.spec import render
-from segue.errors import InputError
+from segue.errors import ConfigError, InputError
 from segue.plan import identity, origins
 from segue.plan.changes import changes_between
+from segue.plan.data_checks import check_data
 from segue.plan.inference import infer_arguments
 from segue.runtime.topology import ALONE, Group
 from segue.store.addresses import find_checkpoint, split_address
 from segue.store.folder import Document, RunFolder
+
+_SECONDS_TO_CHECK = 0.7
+"""How long a start waits for the checks on the data of all its stages."""
 
 
 @dataclass
@@ -59,7 +64,7 @@ class PlannedStage:
 
     def take_data(self, group: Group) -> StageData:
         """The stage's datasets. The plan lets go of them, so they are freed with the stage."""
-        data = self.data or build_datasets(self.stage, group)
+        data = self.data or build_datasets(self.stage, group, recorded_facts=self.facts)
         self.data = None
         return data
 
@@ -70,14 +75,24 @@ def make_plan(
     folder: RunFolder | None = None,
     started: Sequence[str] = (),
     accept_changes: bool = False,
+    seconds_to_check: float = _SECONDS_TO_CHECK,
 ) -> list[PlannedStage]:
     """`started` are the folder's stages whose results are to be kept. This also fills in what the data decides."""
     if folder:
         _check_order_of_stages(folder, list(started), [stage.name for stage in config.stages])
     plan: list[PlannedStage] = []
+    problems: list[str] = []
+    checked = set()
     for position, stage in enumerate(config.stages):
         record = folder.record(stage.name) if folder and stage.name in started else {}
-        planned = _plan_stage(stage, config.stages[:position], record, group)
+        has_result = bool(record and folder and folder.result(stage.name))
+        try:
+            planned = _plan_stage(stage, config.stages[:position], record, group, has_result)
+        except ConfigError as error:
+            if group.size > 1 or len(config.stages) == 1:
+                raise
+            problems += error.problems
+            continue
         if folder and record:
             is_latest = stage.name == started[-1]
             changes = changes_between(record["settings"], planned.identity_settings, render(stage.settings))
@@ -86,9 +101,19 @@ def make_plan(
                 raise InputError(_refusal(folder, planned, is_latest))
             planned.finished = bool(folder.result(stage.name)) and not planned.changes
             _warn_of_changed_source(planned)
+
+        # A started stage was checked when it began, and its warnings are in the run's record.
+        data_settings = repr([render(split) for split in stage.settings.all_splits().values()])
+        if planned.data and (not record or planned.changes) and data_settings not in checked:
+            checked.add(data_settings)
+            started_at = time.monotonic()
+            check_data(stage, planned.data, group, seconds_to_check)
+            seconds_to_check = max(seconds_to_check - (time.monotonic() - started_at), 0)
         if planned.finished or any(earlier.data for earlier in plan):
             planned.data = None
         plan.append(planned)
+    if problems:
+        raise ConfigError(*dict.fromkeys(problems))
     return plan
 
 
@@ -107,15 +132,15 @@ def _check_order_of_stages(folder: RunFolder, started: list[str], names: list[st
     )
 
 
-def _plan_stage(stage: Stage, earlier: list[Stage], record: Document, group: Group) -> PlannedStage:
+def _plan_stage(stage: Stage, earlier: list[Stage], record: Document, group: Group, has_result: bool) -> PlannedStage:
     parent = origins.find_parent(stage, earlier)
-    data = build_datasets(stage, group)
+    data = build_datasets(stage, group, recorded_facts=record["facts"] if has_result else None)
     fingerprints = {"fingerprints": data.fingerprints()}
 
     # The facts note which data they are of. If the record's are of the same, resuming need not load a first sample.
     data.facts["of"] = identity.digest(identity.identity_settings(stage.settings)["data"], fingerprints)
     if record.get("facts", {}).get("of") == data.facts["of"]:
-        data.facts = record["facts"]
+        data.facts = record["facts"] | data.facts
     infer_arguments(stage, data)
 
     recorded_origins = record.get("settings", {}).get("weights", {})

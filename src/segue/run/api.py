@@ -5,11 +5,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
 from torch import nn
 
 from segue._utils import sharded
 from segue._utils.notices import say
+from segue._utils.tensors import resize_buffers
+from segue.checkpoint.weights import read_weights
 from segue.config.layers import Source
 from segue.config.loading import Config, load
 from segue.config.spec import AsIs, Spec
@@ -23,6 +24,7 @@ class Result(dict[str, Any]):
 
     Attributes:
         out: The run's folder.
+        warnings: The warnings of all launches of the run.
 
     Example:
         >>> import segue
@@ -32,6 +34,7 @@ class Result(dict[str, Any]):
     """
 
     out: Path
+    warnings: list[str]
 
     @property
     def status(self) -> str:
@@ -85,6 +88,7 @@ def train(
     folder, content = run(loaded, Path(out).expanduser() if out else Path("runs", loaded.name), options)
     result = Result(content)
     result.out = folder.path
+    result.warnings = folder.warnings()
     if "stage" in result:
         _fill_live_model(loaded, folder, result["stage"])
     return result
@@ -96,7 +100,8 @@ def _fill_live_model(config: Config, folder: RunFolder, stage_name: str) -> None
     if not isinstance(live, AsIs) or not isinstance(live.value, nn.Module):
         return
     model = model_of(live.value) if live is task else live.value
-    weights = load_file(folder.stage(stage_name) / MODEL)
+    weights = read_weights(folder.stage(stage_name) / MODEL)
+    resize_buffers(model, weights)
     # A task may wrap the model that it is given, and a sharded model is no plain module any more.
     is_sharded = any(map(sharded.is_sharded, model.parameters()))
     if weights.keys() <= model.state_dict().keys() and not is_sharded:

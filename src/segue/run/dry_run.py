@@ -1,19 +1,18 @@
 """Trying a stage on one batch, so that its mistakes show before anything trains."""
 
-import re
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from segue import protocols
-from segue._utils.notices import warn
 from segue.build.assembly import BuildOptions
-from segue.build.declarations import ask_factory
+from segue.build.datasets import new_builder
 from segue.build.runtime import device_of, torch_switches
 from segue.build.training import Training, assemble
-from segue.config.nodes import dotted
+from segue.config.catalog import KINDS
+from segue.config.loading import Stage
+from segue.config.nodes import KeyPath
 from segue.config.sections import TRAIN
+from segue.config.signatures import signature_of
 from segue.config.spec import Spec, walk
-from segue.data.batches import BatchSplitter
 from segue.data.indexed import IndexedStream
 from segue.engine.context import engine_of
 from segue.engine.hooks import NO_HOOKS
@@ -23,8 +22,6 @@ from segue.run.state import StageState
 from segue.runtime.cores import default_threads
 from segue.runtime.device import pick_precision
 from segue.runtime.topology import Topology
-
-_NAMES_THAT_COMPARE_SAMPLES = re.compile(r"triplet|contrastive|info_?nce|nt_?xent|supcon", re.IGNORECASE)
 
 Inspector = Callable[[PlannedStage, Training], object]
 
@@ -37,6 +34,8 @@ def dry_run_all(stages: list[PlannedStage], topology: Topology, inspect: Inspect
             _dry_run(planned, topology, inspect)
         except ConfigError as error:
             problems += error.problems
+            if topology.folder.size == 1:
+                problems += problems_of_parts(planned.stage)
     if problems:
         raise ConfigError(*dict.fromkeys(problems))
 
@@ -57,28 +56,61 @@ def _dry_run(planned: PlannedStage, topology: Topology, inspect: Inspector | Non
             next(training.run_steps(NO_HOOKS))
             meter.sync()
             StageState(training).check()
-        except ConfigError:
-            raise
+        except ConfigError as error:
+            raise ConfigError(*training.problems, *error.problems) from error
         except Exception as error:
-            raise stage.error((), f"trying one step of {stage.name} failed: {describe(error)}") from error
+            failure = stage.error((), f"trying one step of {stage.name} failed: {describe(error)}")
+            raise ConfigError(*training.problems, *failure.problems) from error
+        if training.problems:
+            raise ConfigError(*training.problems)
         training.check_loss_weights()
         _try_pass_of_one_sample(training)
-        _warn_if_compared_samples_are_split(training)
         if inspect:
             inspect(planned, training)
 
 
-def _try_pass_of_one_sample(training: Training) -> None:
-    """An epoch's short last batch can leave one sample in a pass, on which BatchNorm1d cannot train."""
+def problems_of_parts(stage: Stage) -> list[str]:
+    """Building a stage ends at the first part that fails. This builds each by itself, to find the others."""
+    problems: list[str] = []
+    tried: list[KeyPath] = []
+    for path, spec in walk(stage.settings):
+        if not isinstance(spec, Spec) or any(path[: len(outer)] == outer for outer in tried):
+            continue
+        tried.append(path)
+        if spec.kind != "dataset" and _has_all_arguments(spec):
+            try:
+                new_builder(stage).build(spec)
+            except ConfigError as error:
+                problems += error.problems
+    return problems
+
+
+def _has_all_arguments(component: Spec) -> bool:
+    """Not so if it, or a part of it, needs what only the data or another component can give."""
+    for _, spec in walk(component):
+        if isinstance(spec, Spec) and not (spec.bound or spec.partial):
+            is_deferred = spec.kind is not None and KINDS[spec.kind].deferred
+            if not is_deferred and not spec.arguments.keys() >= set(signature_of(spec.receiver).required):
+                return False
+    return True
+
+
+def step_with_pass_of_one(training: Training) -> int | None:
+    """The last step of an epoch, if its short batch leaves one sample in a pass and the stage gets that far."""
     stream = training.streams.get("train")
     if not isinstance(stream, IndexedStream):
-        return
+        return None
     last_step = stream.steps_per_epoch
-    if last_step == 1 or last_step > training.ctx.length:
-        return
     splitter = stream.splitter
     last_size = stream.samples_per_epoch - (last_step - 1) * splitter.batch_size
-    if last_size >= splitter.batch_size or last_size % splitter.micro_batch_size != 1:
+    is_short = last_size < splitter.batch_size and last_size % splitter.micro_batch_size == 1
+    return last_step if is_short and 1 < last_step <= training.ctx.length else None
+
+
+def _try_pass_of_one_sample(training: Training) -> None:
+    """An epoch's short last batch can leave one sample in a pass, on which BatchNorm1d cannot train."""
+    last_step = step_with_pass_of_one(training)
+    if last_step is None:
         return
     training.ctx.step = last_step - 1
     try:
@@ -86,22 +118,3 @@ def _try_pass_of_one_sample(training: Training) -> None:
     except Exception as error:
         reason = f"step {last_step} has a pass with one sample, which fails: {describe(error)}"
         raise training.stage.error(TRAIN, f"{reason}. `drop_last: true` leaves that batch out") from error
-
-
-def _warn_if_compared_samples_are_split(training: Training) -> None:
-    settings = training.stage.settings
-    if training.streams:
-        splitter = training.streams["train"].splitter
-    else:
-        splitter = BatchSplitter(settings.data.train.batch_size, settings.data.train.micro_batch_size)
-    seen_together = splitter.micro_batch_size
-    if seen_together == splitter.batch_size:
-        return
-    for path, spec in walk(settings.task, ("task",)):
-        if isinstance(spec, Spec) and _compares_samples(spec):
-            warn(f"{dotted(path)} compares samples, but sees {seen_together} of the {splitter.batch_size} at a time")
-
-
-def _compares_samples(spec: Spec) -> bool:
-    declared = ask_factory(protocols.Factory, spec).compares_samples
-    return bool(_NAMES_THAT_COMPARE_SAMPLES.search(spec.name or "")) if declared is None else declared

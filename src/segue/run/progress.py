@@ -73,6 +73,9 @@ class StageProgress:
     last_logged_step: int = 0
     last_evaluated_steps: dict[str, int] = field(default_factory=dict)
     last_scores: dict[str, Scores] = field(default_factory=dict)
+    findings: dict[str, object] = field(default_factory=dict)
+    """The task's own, which it goes on adding to."""
+    saved_findings: dict[str, object] = field(default_factory=dict)
 
     def state_dict(self) -> State:
         return {
@@ -82,6 +85,7 @@ class StageProgress:
             "evaluated_at": self.last_evaluated_steps,
             "scores": self.last_scores,
             "input": self.input,
+            "findings": self.findings,
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -91,6 +95,7 @@ class StageProgress:
         self.last_evaluated_steps = state["evaluated_at"]
         self.last_scores = state["scores"]
         self.input = state["input"]
+        self.saved_findings = state.get("findings", {})
 
 
 class Throughput:

@@ -16,6 +16,7 @@ from segue.plan import identity
 from segue.plan.plan import PlannedStage
 from segue.run import provenance
 from segue.run.results import run_result
+from segue.run.warnings import RunWarnings
 from segue.runtime.cores import default_threads
 from segue.runtime.topology import Group
 from segue.store.checkpoints import Checkpoint
@@ -25,7 +26,8 @@ from segue.store.folder import CONFIG, FORMAT, RECORD, RESULT, RUN, Document, Ru
 class RunRecords:
     """Every process of the group calls these methods, and the first alone writes."""
 
-    def __init__(self, config: Config, folder: RunFolder, group: Group) -> None:
+    def __init__(self, config: Config, folder: RunFolder, group: Group, warnings: RunWarnings) -> None:
+        self._warnings = warnings
         self.superseded: list[str] = []
         """The stages whose results are to be moved aside."""
         self.has_written_start = False
@@ -136,6 +138,7 @@ class RunRecords:
         info["starts"].append({"time": provenance.now(), "directory": str(Path.cwd()), **environment})
         info["stages"] = [stage.name for stage in config.stages]
         write_json(self._folder.path / RUN, info)
+        self._warnings.keep_in(self._folder)
 
     def _write_config(self) -> None:
         write_text(self._folder.path / CONFIG, to_yaml(self._config.resolved(anywhere=True)))

@@ -25,6 +25,7 @@ def stage_result(training: Training, progress: StageProgress, folder: RunFolder)
         "best": _describe_best(training.best, folder, ctx.stage),
         "totals": training.procedure.totals(),
         "input": progress.input,
+        "findings": dict(sorted(training.findings.items())),
         "stopped_early": ctx.step < ctx.length,
         "skipped_steps": engine.skipped_steps,
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from segue import protocols
-from segue._utils.notices import say
+from segue._utils.notices import listening_to_warnings, say
 from segue._utils.randomness import preserved
 from segue.build.assembly import BuildOptions
 from segue.build.declarations import ask_factory
@@ -19,9 +19,10 @@ from segue.config.loading import Config
 from segue.engine.context import RunInfo
 from segue.errors import InputError, Stopped, suggest
 from segue.plan.plan import PlannedStage, make_plan
-from segue.run.dry_run import dry_run_all
+from segue.run.dry_run import dry_run_all, step_with_pass_of_one
 from segue.run.records import RunRecords
 from segue.run.stage import StageRun
+from segue.run.warnings import RunWarnings
 from segue.runtime.cores import pin_to_cores
 from segue.runtime.device import pick_precision
 from segue.runtime.processes import joined
@@ -86,9 +87,15 @@ class _Run:
         self.group = topology.folder
         self.stop_request = stop_request
         self.stage_names = [stage.name for stage in config.stages]
-        self.records = RunRecords(config, folder, self.group)
+        self.warnings = RunWarnings()
+        self._tried_stages: list[str] = []
+        self.records = RunRecords(config, folder, self.group, self.warnings)
 
     def train(self) -> Document:
+        with listening_to_warnings(self.warnings.add):
+            return self._train()
+
+    def _train(self) -> Document:
         kept = self._stages_to_keep()
         plan = make_plan(self.config, self.group, self.folder, kept, self.options.accept_changes)
         if self.options.until:
@@ -102,6 +109,7 @@ class _Run:
         # The next stage shows its own mistakes at once. Those of the later ones must not wait for hours.
         unfinished = [planned for planned in plan if not planned.finished]
         dry_run_all(unfinished[1:], self.topology)
+        self._tried_stages = [planned.name for planned in unfinished[1:]]
         first_stage = self.config.stages[0]
         if first_stage.settings.runtime.affinity:
             pin_to_cores(device_of(first_stage))
@@ -115,6 +123,7 @@ class _Run:
         except BaseException as error:
             self.records.write_interruption(error)
             raise
+        self.warnings.repeat()
         return self.records.write_result(plan)
 
     def _stages_to_keep(self) -> list[str]:
@@ -156,6 +165,10 @@ class _Run:
         with ExitStack() as cleanup:
             cleanup.enter_context(torch_switches(stage, options.device, record["threads"]))
             training = assemble(stage, planned.take_data(self.group), options, cleanup)
+            # The real first step is this stage's trial. Only a later step that differs from it needs one of its own.
+            if checkpoint is None and planned.name not in self._tried_stages and step_with_pass_of_one(training):
+                planned.data = training.data
+                dry_run_all([planned], self.topology)
             if self.options.on_assembled:
                 self.options.on_assembled(training)
             stage_run = StageRun(training, self.folder, record["identity"], self.stop_request, cleanup)

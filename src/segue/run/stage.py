@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Collection
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -19,7 +19,7 @@ from segue.checkpoint.writing import CheckpointWriter
 from segue.data.fields import describe_input
 from segue.engine.context import engine_of, log_unreadable, logging_as
 from segue.engine.meter import NonFinite
-from segue.engine.task import model_of
+from segue.engine.task import model_of, trained_outside_model
 from segue.errors import InputError, SegueError, Stopped
 from segue.optim.freezing import frozen_keys
 from segue.run.metrics_log import MetricsLog, for_json
@@ -28,7 +28,7 @@ from segue.run.results import stage_result
 from segue.run.state import StageState
 from segue.runtime.stops import StopRequest, Watchdog
 from segue.store.checkpoints import Checkpoint, clear_beyond
-from segue.store.folder import MODEL, RESULT, TABLES, RunFolder
+from segue.store.folder import MODEL, REST_OF_TASK, RESULT, TABLES, RunFolder
 
 
 class StageRun:
@@ -51,6 +51,7 @@ class StageRun:
 
         first_input = next((evaluator.input for evaluator in training.evaluators.values()), None)
         self.progress = StageProgress(identity, first_input)
+        self.progress.findings = training.findings
         self.state = StageState(training, {"books": self.progress})
         self.intervals = Intervals(self.settings, self.ctx.clock)
         self.throughput = Throughput()
@@ -167,7 +168,7 @@ class StageRun:
             return
         self.watchdog.cancel()
         self._require_finite()
-        with self._scored_weights():
+        with self.training.scored_weights():
             scores_by_split = {name: training.evaluators[name].run(ctx) for name in due}
         all_scores = {key: value for scores in scores_by_split.values() for key, value in scores.items()}
 
@@ -214,11 +215,22 @@ class StageRun:
         self._save()
 
     def _write_results(self) -> None:
-        with self._scored_weights():
-            write_weights(model_of(self.ctx.task), self.ctx.out / MODEL, self.group)
+        with self.training.scored_weights():
+            write_weights(model_of(self.ctx.task).state_dict(), self.ctx.out / MODEL, self.group)
+            self._write_rest_of_task()
         if self.group.is_first:
             write_json(self.ctx.out / RESULT, for_json(stage_result(self.training, self.progress, self.folder)))
         self.group.barrier()
+
+    def _write_rest_of_task(self) -> None:
+        """The parts beside `model` that have trained, such as a head or a loss with parameters."""
+        task = self.ctx.task
+        parts = dict.fromkeys(key.partition(".")[0] for key in trained_outside_model(task))
+        parts = {part: None for part in parts if part not in self.training.procedure.added_to_task}
+        if parts:
+            state = {key: value for key, value in task.state_dict().items() if key.partition(".")[0] in parts}
+            write_weights(state, self.ctx.out / REST_OF_TASK, self.group)
+            say(f"note: what trained outside the task's `model` ({', '.join(parts)}) is in {REST_OF_TASK}.")
 
     def _require_finite(self) -> None:
         """Raise NonFinite on every process if a loss or a weight is so on any."""
@@ -260,6 +272,8 @@ class StageRun:
             self.progress.identity = self.identity
             self.progress.has_ended = False
             self.engine.stop_requested = False
+        else:  # After a change, the task finds them out anew.
+            self.training.findings.update(self.progress.saved_findings)
 
     def _discard_later_work(self) -> None:
         """What was logged or half saved beyond the current step is about to be done again."""
@@ -267,10 +281,6 @@ class StageRun:
             clear_beyond(self.ctx.out, self.ctx.step)
             self.folder.rewind_logs(self.ctx.stage, self.ctx.step)
         self.group.barrier()
-
-    def _scored_weights(self) -> AbstractContextManager[None]:
-        average = self.training.scored_average
-        return average.applied() if average else nullcontext()
 
 
 def _sum_of(parameter: Tensor) -> Tensor:

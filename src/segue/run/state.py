@@ -10,6 +10,7 @@ from torch import nn
 
 from segue import protocols
 from segue._utils import torch_private, trees
+from segue._utils.tensors import resize_buffers
 from segue.build.training import Training
 from segue.checkpoint.writing import encode_state
 from segue.config.catalog import KINDS
@@ -55,7 +56,8 @@ def _candidates(training: Training) -> dict[str, object]:
     ctx = training.ctx
     engine = engine_of(ctx)
     candidates: dict[str, object] = {
-        "task": ctx.task,
+        "task": _TaskState(ctx.task),
+        "evaluated": _EvaluatedWeights(ctx) if engine.optimizers.have_modes else None,
         "task_metrics": _MetricsInTask(ctx.task, engine.topology.batch),
         "optimizers": engine.optimizers,
         "scaler": engine.runtime.precision.scaler,
@@ -88,6 +90,31 @@ def _parts_of_stream(stream: Stream) -> dict[str, object]:
     if isinstance(stream, IndexedStream):  # An iterable dataset's state is part of its stream's.
         parts[f"{name}.dataset"] = stream.dataset
     return parts | stream.pipeline.named_transforms()
+
+
+class _TaskState:
+    def __init__(self, task: nn.Module) -> None:
+        self._task = task
+        self.state_dict = task.state_dict
+
+    def load_state_dict(self, state: State) -> None:
+        resize_buffers(self._task, state)
+        self._task.load_state_dict(state)
+
+
+class _EvaluatedWeights:
+    """The parameters as the optimizers' `eval` leaves them. Tools and later stages read them, and a resume does not."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+
+    def state_dict(self) -> State:
+        with engine_of(self._ctx).optimizers.evaluating():
+            parameters = self._ctx.task.named_parameters(remove_duplicate=False)
+            return {key: parameter.detach().clone() for key, parameter in parameters if parameter.requires_grad}
+
+    def load_state_dict(self, state: State) -> None:
+        pass
 
 
 class _Position:

@@ -17,14 +17,16 @@ from segue.store.checkpoints import steps_in
 
 FORMAT = 1
 
-# At the top of a run. The last two are in each stage's folder too.
+# At the top of a run. The last three are in each stage's folder too.
 RUN = "run.json"
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 TIMINGS = "timings.jsonl"
+WARNINGS = "warnings.json"
 _LOCK = ".lock"
 RESULT = "result.json"
 MODEL = "model.safetensors"
+REST_OF_TASK = "task.safetensors"
 
 # In a stage's folder.
 RECORD = "stage.json"
@@ -71,6 +73,10 @@ class RunFolder:
         """What the `result.json` of a stage, or of the whole run, holds. A stage has one once it has finished."""
         return read_json((self.stage(stage) if stage else self.path) / RESULT)
 
+    def warnings(self) -> list[str]:
+        """Those of all launches of the run."""
+        return read_json(self.path / WARNINGS).get("warnings", [])
+
     def started(self) -> list[str]:
         """The stages that have anything to lose, in order."""
         records = {path.parent.name: read_json(path) for path in self.path.glob(f"stages/*/{RECORD}")}
@@ -90,16 +96,18 @@ class RunFolder:
         """Move stages out of the run, with a copy of everything that describes them. Returns where they are."""
         target = unused(self.path / "superseded" / _timestamp())
         (target / "stages").mkdir(parents=True)
-        for name in (RUN, CONFIG, METRICS, TIMINGS):
+        for name in (RUN, CONFIG, METRICS, TIMINGS, WARNINGS):
             if (self.path / name).exists():
                 shutil.copy2(self.path / name, target)
-        for name in (RESULT, MODEL):
+        for name in (RESULT, MODEL, REST_OF_TASK):
             if (self.path / name).exists():
                 (self.path / name).rename(target / name)
         # Last first, so that a kill in between leaves a shorter run that is still consistent.
         for stage in reversed(stages):
             self.stage(stage).rename(target / "stages" / stage)
             self.rewind_logs(stage)
+        if not self.started():
+            (self.path / WARNINGS).unlink(missing_ok=True)
         return target
 
     def copy_stage(self, source: "RunFolder", stage: str) -> None:
@@ -116,8 +124,12 @@ class RunFolder:
 
     def publish_weights(self, stage: str) -> None:
         """Make a stage's final weights the run's."""
-        with replacing(self.path / MODEL) as partial:
-            shutil.copyfile(self.stage(stage) / MODEL, partial)
+        for name in (REST_OF_TASK, MODEL):
+            if (self.stage(stage) / name).exists():
+                with replacing(self.path / name) as partial:
+                    shutil.copyfile(self.stage(stage) / name, partial)
+            else:
+                (self.path / name).unlink(missing_ok=True)  # It is an earlier stage's, which keeps its own.
 
     def is_live(self) -> bool:
         try:
@@ -163,7 +175,7 @@ class RunFolder:
 
     def _remove_new_run(self, new_folders: list[Path]) -> None:
         shutil.rmtree(self.path / "stages", ignore_errors=True)
-        for name in (CONFIG, RESULT, METRICS, TIMINGS, RUN, _LOCK):
+        for name in (CONFIG, RESULT, METRICS, TIMINGS, WARNINGS, RUN, _LOCK):
             (self.path / name).unlink(missing_ok=True)
         with suppress(OSError):
             for folder in new_folders:

@@ -25,7 +25,13 @@ def status_of(address: str) -> Document:
             raise InputError(f"{folder.path} has no stage {name!r}.{suggest(name, names)}")
         names = [name]
     stages = {name: _stage_status(folder, name, status) for name in names}
-    return {"run": str(folder.path), "status": status, "error": result.get("error"), "stages": stages}
+    return {
+        "run": str(folder.path),
+        "status": status,
+        "error": result.get("error"),
+        "stages": stages,
+        "warnings": folder.warnings(),
+    }
 
 
 def _run_status(folder: RunFolder, result: Document) -> str:

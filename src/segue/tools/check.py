@@ -3,16 +3,20 @@
 from dataclasses import dataclass
 
 from segue._utils.durations import Progress
+from segue._utils.notices import listening_to_warnings
 from segue.build.datasets import StageData
 from segue.build.training import Training
 from segue.config.loading import Config
 from segue.data.datasets import length_of
 from segue.engine.context import Context, engine_of
+from segue.errors import ConfigError
 from segue.plan.plan import PlannedStage, make_plan
-from segue.run.dry_run import dry_run_all
+from segue.run.dry_run import dry_run_all, problems_of_parts
+from segue.run.warnings import RunWarnings
 from segue.runtime.topology import Topology
 
 _MOST_RATES = 24
+_SECONDS_TO_CHECK_DATA = 10
 
 
 @dataclass
@@ -28,12 +32,20 @@ class StageOutline:
     trainable: int
     parameters: int
     starts_from: str
+    findings: dict[str, object]
+    """What the task has found its outputs and targets to be."""
 
 
 def check(config: Config) -> list[StageOutline]:
     """Raises one error with the problems of all stages."""
     outlines: list[StageOutline] = []
-    dry_run_all(make_plan(config), Topology(), lambda *built: outlines.append(_outline(*built)))
+    with listening_to_warnings(RunWarnings().add):
+        try:
+            plan = make_plan(config, seconds_to_check=_SECONDS_TO_CHECK_DATA)
+        except ConfigError as error:
+            further = [problem for stage in config.stages for problem in problems_of_parts(stage)]
+            raise ConfigError(*dict.fromkeys([*error.problems, *further])) from error
+        dry_run_all(plan, Topology(), lambda *built: outlines.append(_outline(*built)))
     return outlines
 
 
@@ -51,6 +63,7 @@ def _outline(planned: PlannedStage, training: Training) -> StageOutline:
         trainable=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
         parameters=sum(parameter.numel() for parameter in parameters),
         starts_from=":".join(planned.parent or [settings.start_from or "scratch"]),
+        findings=dict(training.findings),
     )
 
 

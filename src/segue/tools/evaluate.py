@@ -8,7 +8,7 @@ from segue import protocols
 from segue._utils.durations import Clock
 from segue._utils.notices import say, warn
 from segue.build.assembly import Assembly, BuildOptions
-from segue.build.datasets import build_dataset, build_datasets
+from segue.build.datasets import build_dataset, build_datasets, builder_for_split
 from segue.build.runtime import device_of, torch_switches
 from segue.build.training import assemble, evaluation_splits
 from segue.checkpoint.reading import read
@@ -134,16 +134,25 @@ class _StageScorer:
             path = ("data", name)
             split = stage.settings.data.splits[name]
             with stage.at(*path), group.rank_zero_first():
-                dataset = build_dataset(split, assembly.builder)
+                dataset = build_dataset(split, builder_for_split(stage, path, record["facts"]))
                 _number_classes_as_trained(dataset, self.trained.classes)
-            evaluator = assembly.build_evaluator(path, split, dataset, task, group, loss_is_watched=False)
+            evaluator = assembly.build_evaluator(path, split, dataset, task, group, self._has_logged_loss(name))
             assembly.cleanup.callback(evaluator.stream.close)
             self._evaluators[name] = evaluator
+
+    def _has_logged_loss(self, split: str) -> bool:
+        """Whether the run's own last evaluation of the split had its loss."""
+        for line in self.trained.folder.lines_backwards():
+            if line["stage"] == self.trained.stage.name and any(key.startswith(f"{split}/") for key in line):
+                return f"{split}/loss" in line
+        return False
 
     def _build_whole_stage(self, names: list[str], options: BuildOptions, cleanup: ExitStack) -> None:
         """A federation's clients follow from its training data, and their weights are in the state of its loop."""
         stage = self.trained.stage
-        data = build_datasets(stage, options.topology.folder, with_manual=True)
+        data = build_datasets(
+            stage, options.topology.folder, with_manual=True, recorded_facts=self.trained.record["facts"]
+        )
         training = assemble(stage, data, options, cleanup, manual_splits=names)
         self._ctx = training.ctx
         self._evaluators = {name: training.evaluators[name] for name in names}

@@ -9,13 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from segue._utils import trees
 from segue._utils.extras import require
 from segue._utils.files import replacing, unused
-from segue.checkpoint.weights import write_weights
+from segue.checkpoint.weights import read_weights, write_weights
 from segue.engine.task import Task, model_of
 from segue.errors import InputError, SegueError, describe
 from segue.tools.trained import TrainedStage
@@ -119,9 +118,16 @@ def _largest_difference(pairs: list[tuple[Tensor, Tensor]]) -> float:
 
 
 def _write_weights(model: nn.Module, path: Path) -> float:
-    write_weights(model, path)
     state = model.state_dict()
-    return _largest_difference([(state[key], tensor) for key, tensor in load_file(path).items() if tensor.numel()])
+    write_weights(state, path)
+    pairs = [(_numbers_in(state[key]), _numbers_in(tensor)) for key, tensor in read_weights(path).items()]
+    return _largest_difference([pair for pair in pairs if pair[0].numel()])
+
+
+def _numbers_in(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided:
+        tensor = tensor.to_sparse_coo().coalesce().values()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def _write_program(module: nn.Module, inputs: Tensor, path: Path) -> Callable[[Tensor], Any]:

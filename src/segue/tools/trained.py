@@ -5,19 +5,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load_file
 from torch import nn
 
 from segue import protocols
 from segue._utils import trees
 from segue._utils.notices import warn
+from segue._utils.tensors import resize_buffers
 from segue.build.assembly import Assembly, BuildOptions
 from segue.build.declarations import ask_factory
 from segue.build.runtime import device_of
-from segue.checkpoint.reading import read
+from segue.checkpoint.reading import read, read_task_weights
+from segue.checkpoint.weights import read_weights
 from segue.config.loading import Stage, load
 from segue.config.spec import Spec, walk
-from segue.engine.task import Task, model_of
+from segue.engine.task import Task, model_of, trained_outside_model
 from segue.errors import InputError, describe
 from segue.federated.trained import has_local_weights, read_client_weights
 from segue.federated.weights import ADDED
@@ -25,7 +26,7 @@ from segue.protocols import State
 from segue.runtime.device import pick_precision
 from segue.store.addresses import find_checkpoint, split_address
 from segue.store.checkpoints import Checkpoint, steps_in
-from segue.store.folder import CONFIG, MODEL, RunFolder
+from segue.store.folder import CONFIG, MODEL, REST_OF_TASK, RunFolder
 
 _ONLY_FOR_TRAINING = (
     "hooks",
@@ -56,6 +57,7 @@ class TrainedStage:
         self.classes: list[str] | None = self.record["facts"]["classes"]
         self.input: dict[str, Any] = {}
         """The shape and type of one sample's input, once the weights are loaded."""
+        self._findings: dict[str, Any] = {}
         self.stage = _load_stage(self.folder, self.checkpoint.stage_name, overrides)
 
     def build_task(self) -> Task:
@@ -73,41 +75,44 @@ class TrainedStage:
         stage_folder = self.checkpoint.stage_folder
         has_checkpoints = self.checkpoint.folder.exists() or steps_in(stage_folder)
         if not has_checkpoints and self.weights == self.record["weights"]:
-            module = model_of(task)
             state = self._read_final_weights(task)
         else:
-            module = task
             state = self._read_checkpoint()
         if self.client:
             state |= read_client_weights(self.stage, self.checkpoint, self.client)
 
         # The parameters that a federated method has added exist only while the federation is built.
-        keys = module.state_dict().keys()
+        keys = task.state_dict().keys()
         state = {key: value for key, value in state.items() if key in keys or not key.startswith(f"{ADDED}.")}
+        resize_buffers(task, state)
+        findings = protocols.ask(protocols.Module, task).findings
+        if findings is not None:
+            findings.update(self._findings)
         try:
-            module.load_state_dict(state)
+            task.load_state_dict(state)
         except RuntimeError as error:
             raise InputError(f"the weights of {stage_folder} do not fit the task: {describe(error)}") from error
 
     def _read_checkpoint(self) -> State:
-        saved = read(self.checkpoint, ["task", "average", "books"])
-        self.input = saved["books"]["input"] or {}
-        if self.weights != "average":
-            return saved["task"]
-        if "average" not in saved:
-            raise InputError(f"{self.checkpoint.stage_name} kept no average of its weights")
-        return saved["task"] | saved["average"]
+        progress = read(self.checkpoint, ["books"])["books"]
+        self.input = progress["input"] or {}
+        self._findings = progress.get("findings", {})
+        return read_task_weights(self.checkpoint, averaged=self.weights == "average")
 
     def _read_final_weights(self, task: nn.Module) -> State:
-        """They are the model's alone, without the rest of the task."""
         stage_folder = self.checkpoint.stage_folder
-        state = load_file(stage_folder / MODEL)
-        in_model = set(model_of(task).parameters())
-        lost = [key for key, value in task.named_parameters() if value.requires_grad and value not in in_model]
-        if lost:
+        result = self.folder.result(stage_folder.name)
+        self.input = result["input"] or {}
+        self._findings = result.get("findings", {})
+        prefix = "" if model_of(task) is task else "model."
+        state = {prefix + key: value for key, value in read_weights(stage_folder / MODEL).items()}
+        if (stage_folder / REST_OF_TASK).exists():
+            state |= read_weights(stage_folder / REST_OF_TASK)
+        lost = [key for key in trained_outside_model(task) if key not in state]
+        if lost and not (stage_folder / REST_OF_TASK).exists():
             warn(f"{stage_folder} has no checkpoint left, so these are untrained: {', '.join(lost[:5])}")
-        self.input = self.folder.result(stage_folder.name)["input"] or {}
-        return state
+        beside_model = {key: value for key, value in task.state_dict().items() if not key.startswith(prefix)}
+        return beside_model | state
 
 
 def _checkpoint_or_final_weights(folder: RunFolder, parts: list[str]) -> Checkpoint:

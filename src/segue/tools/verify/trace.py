@@ -9,6 +9,7 @@ from typing import Any, TextIO
 from torch import nn
 
 from segue import protocols
+from segue._utils.digests import digest
 from segue._utils.durations import parse
 from segue.build.training import Training
 from segue.config.loading import load
@@ -19,7 +20,7 @@ from segue.engine.hooks import Hooks
 from segue.engine.metrics import Scores
 from segue.errors import SegueError
 from segue.run.runner import RunOptions, run
-from segue.tools.verify.digests import attribute_digests, digest
+from segue.tools.verify.attributes import attribute_digests
 
 
 class Trace:

@@ -1,5 +1,7 @@
 """Intersection over union."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,7 +25,11 @@ class MeanIoU:
 
     def __init__(self, ignore_index: int = -100) -> None:
         self.ignore_index = ignore_index
+        self._threshold = 0.0
         self.reset()
+
+    def interpret(self, findings: dict[str, Any]) -> None:
+        self._threshold = 0.5 if findings.get("outputs") == "probabilities" else 0.0
 
     def reset(self) -> None:
         # The first update broadcasts each to a count of pixels for every class, on that update's device.
@@ -44,10 +50,12 @@ class MeanIoU:
 
     def _confusion_matrix(self, scores: Tensor, target: Tensor) -> Tensor:
         """Counts of pixels by true class (rows) and predicted class (columns)."""
-        num_classes = scores.shape[1]
+        num_classes = max(scores.shape[1], 2)
+        predicted = (scores[:, 0] > self._threshold).long() if scores.shape[1] == 1 else scores.argmax(1)
+        target = target.reshape(predicted.shape)
         counted = (target != self.ignore_index) & (target >= 0) & (target < num_classes)
         # What is left out goes to one cell beyond the matrix, which is cheaper than indexing with the mask.
         spare_cell = num_classes**2
-        cells = (target * num_classes + scores.argmax(1)).where(counted, spare_cell)
+        cells = (target * num_classes + predicted).where(counted, spare_cell)
         cell_counts = cells.flatten().long().bincount(minlength=spare_cell + 1)
         return cell_counts[:-1].view(num_classes, num_classes)

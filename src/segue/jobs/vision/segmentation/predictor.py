@@ -30,7 +30,8 @@ def masks(run: "Predictor", sources: list[Any]) -> Iterator[dict[str, Any]]:
         predictor: masks
     """
     class_names = dict(enumerate(run.classes or ()))
-    for source, probabilities in run.outputs(sources, _probabilities):
+    are_logits = getattr(run.task, "findings", {}).get("outputs") != "probabilities"
+    for source, probabilities in run.outputs(sources, _probabilities if are_logits else _with_background):
         if _is_image(source) and not run.preprocessing.crops:
             width, height = read_image(source).size
             mask = _mask_of_size(probabilities, height, width)
@@ -52,6 +53,10 @@ def _probabilities(scores: Tensor) -> Tensor:
     if scores.shape[1] == 1:
         scores = torch.cat([torch.zeros_like(scores), scores], 1)
     return scores.softmax(1)
+
+
+def _with_background(probabilities: Tensor) -> Tensor:
+    return torch.cat([1 - probabilities, probabilities], 1) if probabilities.shape[1] == 1 else probabilities
 
 
 def _is_image(source: object) -> bool:

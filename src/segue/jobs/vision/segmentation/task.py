@@ -3,15 +3,16 @@
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
+from torch.nn import functional
 
-from segue import Accuracy, Component, InputError, Supervised
+from segue import Accuracy, Component, InputError, Supervised, toolkit
 from segue.jobs.vision.models.composed import resized
+from segue.jobs.vision.segmentation import visualizer
 from segue.jobs.vision.segmentation.iou import MeanIoU
-from segue.jobs.vision.segmentation.visualizer import masks
 
 Loss = Annotated[Callable[[Any, Any], Tensor], Component("loss")]
 
@@ -29,6 +30,9 @@ class Segmentation(Supervised):
         ignore_index: Pixels of this value count in no loss and no metric. By default it is that of the losses if they
             state one, and otherwise 255.
         num_classes: Masks are checked against it. Segue infers it from the data.
+        auxiliary_weight: If the model returns further heads' scores, the losses apply to them too, with this weight.
+        outputs: For a model with one output channel, says what it gives, where that cannot be found out.
+        masks: Likewise says whether masks of floats hold class `numbers`, or numbers `scaled` down by 255.
 
     Example:
         task:
@@ -47,43 +51,86 @@ class Segmentation(Supervised):
         losses: dict[str, Loss] | None = None,
         ignore_index: int | None = None,
         num_classes: PositiveInt | None = None,
+        auxiliary_weight: NonNegativeFloat | None = None,
+        outputs: Literal["logits", "probabilities"] | None = None,
+        masks: Literal["numbers", "scaled"] | None = None,
     ) -> None:
         if losses is None:
             losses = {"ce": nn.CrossEntropyLoss()}
         ignore_index = _common_ignore_index(ignore_index, losses.values())
         losses = {name: _with_ignore_index(loss, ignore_index) for name, loss in losses.items()}
-        super().__init__(model, losses)
+        super().__init__(model, losses, auxiliary_weight)
+        stated = {"outputs": outputs, "masks": masks}
+        self.findings = {name: value for name, value in stated.items() if value}
         self.ignore_index = ignore_index
         self.num_classes = num_classes
+        self._binary_loss_sees_every_pixel = any(map(_is_torchs_binary_loss, losses.values()))
 
     def pair(self, batch: Any) -> tuple[Tensor, Tensor]:
         images, targets = super().pair(batch)
         has_channel_axis = targets.ndim == images.ndim
         if has_channel_axis:
             targets = targets.squeeze(1)
+        if targets.is_floating_point():
+            targets = self._unscaled(targets)
         targets = targets.long()
         targets = targets.masked_fill(targets == _TORCH_IGNORE_INDEX, self.ignore_index)
+        if self._binary_loss_sees_every_pixel and (targets > 1).any():
+            raise InputError(
+                f"a mask has the value {int(targets.max())}, and a binary loss takes only 0 and 1 and ignores no "
+                "pixel. Divide the masks by 255, or give the model two outputs and use cross-entropy"
+            )
         if self.num_classes:
             # Checked on a GPU too: `count` waits for it anyway, and the loss would fail with a bare device-side assert.
             counted = targets != self.ignore_index
-            if ((targets >= self.num_classes) & counted).any():
+            if ((targets >= max(self.num_classes, 2)) & counted).any():
                 raise InputError(
                     f"a mask has the value {int(targets[counted].max())}, and there are "
                     f"{self.num_classes} classes. Its pixels must be class numbers or task.ignore_index"
                 )
         return images, targets
 
-    def predict(self, batch: Any) -> Tensor:
-        outputs = self.model(batch)
-        # torchvision's segmentation models return a mapping.
-        scores = outputs if isinstance(outputs, Tensor) else outputs["out"]
-        return resized(scores, batch)
+    def predict(self, batch: Any, **further: Any) -> Any:
+        output = self.model(batch, **further)
+        if isinstance(output, Tensor):
+            return resized(output, batch)
+        # torchvision's models return a mapping with `out` and perhaps `aux`, and Hugging Face's one with `logits`.
+        key = "out" if "out" in output else "logits"
+        scores = resized(output[key], batch)
+        if self.training and "aux" in output:
+            return {"out": scores, "aux": resized(output["aux"], batch)}
+        return scores
+
+    def observe(self, outputs: Any, targets: Any, probes: list[Any]) -> None:
+        if outputs.shape[1] == 1:
+            self.findings["targets"] = "binary"
+            if "outputs" not in self.findings:
+                are_probabilities = self.gives_probabilities(outputs, targets, probes)
+                self.findings["outputs"] = "probabilities" if are_probabilities else "logits"
+
+    def _unscaled(self, targets: Tensor) -> Tensor:
+        """A grey mask that went through a conversion meant for images has its class numbers divided by 255."""
+        as_bytes = targets * 255
+        has_fractions = bool((targets != targets.round()).any())
+        if "masks" not in self.findings and targets.any():
+            numbers = as_bytes.round()
+            is_class = (numbers < (self.num_classes or 128)) | (numbers == 255)
+            are_bytes = bool((((as_bytes - numbers).abs() < 0.01) & is_class).all())
+            self.findings["masks"] = "scaled" if has_fractions and are_bytes else "numbers"
+        if self.findings.get("masks") == "scaled":
+            return as_bytes.round().where(targets >= 0, targets)
+        if has_fractions:
+            toolkit.warn(
+                "a mask has values that are no whole numbers, and they are rounded down. If they are class numbers "
+                "divided by 255, set task.masks=scaled. If the mask was resized, resize it by the nearest neighbour"
+            )
+        return targets
 
     def default_metrics(self) -> dict[str, Any]:
         return {"miou": MeanIoU(self.ignore_index), "accuracy": Accuracy(ignore_index=self.ignore_index)}
 
     def default_visualizers(self) -> dict[str, Any]:
-        return {"masks": masks}
+        return {"masks": visualizer.masks}
 
 
 def _common_ignore_index(task_index: int | None, losses: Iterable[Loss]) -> int:
@@ -99,6 +146,12 @@ def _common_ignore_index(task_index: int | None, losses: Iterable[Loss]) -> int:
     if stated:
         return stated.pop()
     return _DEFAULT_IGNORE_INDEX if task_index is None else task_index
+
+
+def _is_torchs_binary_loss(loss: Loss) -> bool:
+    function = loss.func if isinstance(loss, partial) else loss
+    is_function = function in (functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits)
+    return is_function or isinstance(loss, nn.BCELoss | nn.BCEWithLogitsLoss)
 
 
 def _with_ignore_index(loss: Loss, ignore_index: int) -> Loss:

@@ -27,8 +27,11 @@ def masks(batch: Any, outputs: Any, ctx: Context, count: PositiveInt = 8) -> Ima
     """
     images = toolkit.batch_to_images(batch, count)
     scores, targets = outputs
+    targets = targets.squeeze(1) if targets.ndim == 4 else targets
     if not images or targets.ndim != 3:
         return None
+    threshold = 0.5 if getattr(ctx.task, "findings", {}).get("outputs") == "probabilities" else 0
+    predicted = (scores[:count, 0] > threshold).long() if scores.shape[1] == 1 else scores[:count].argmax(1)
     true_masks = [toolkit.mask_to_image(mask) for mask in targets[:count]]
-    predicted_masks = [toolkit.mask_to_image(mask) for mask in scores[:count].argmax(1)]
+    predicted_masks = [toolkit.mask_to_image(mask) for mask in predicted]
     return toolkit.grid([*images, *true_masks, *predicted_masks], len(images))

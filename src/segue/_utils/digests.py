@@ -1,0 +1,41 @@
+"""A checksum of a sample, a batch or any other value, for telling whether two are the same."""
+
+import zlib
+from collections import deque
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from segue._utils import trees
+
+
+def digest(value: object, object_depth: int = 0) -> int:
+    """An object of an unknown class counts by its attributes, down to `object_depth` such objects."""
+    total = 0
+    for leaf in trees.leaves(list(value) if isinstance(value, deque) else value):
+        total = zlib.crc32(_bytes_of(leaf, object_depth), total)
+    return total
+
+
+def _bytes_of(leaf: object, object_depth: int) -> bytes | memoryview:
+    if isinstance(leaf, Tensor):
+        dense = leaf.detach().to_dense().cpu().clone(memory_format=torch.contiguous_format)
+        return dense.reshape(-1).view(torch.uint8).numpy().data
+    if isinstance(leaf, np.ndarray) and leaf.dtype.hasobject:
+        return b"%d" % digest(leaf.tolist(), object_depth)
+    if isinstance(leaf, np.ndarray | Image.Image):
+        return leaf.tobytes()
+    if isinstance(leaf, bytes):
+        return leaf
+    if isinstance(leaf, str | int | float | np.generic):
+        return repr(leaf).encode()
+    if object_depth and hasattr(leaf, "__dict__"):
+        return b"%d" % digest(vars(leaf), object_depth - 1)
+    return b""
+
+
+def sample_digest(sample: object) -> int:
+    """A sample may be an object, such as a graph."""
+    return digest(sample, object_depth=2)

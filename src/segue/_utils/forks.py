@@ -1,0 +1,137 @@
+"""Trying a user's objects out in a forked copy of this process, where nothing that they do can affect the run."""
+
+import fcntl
+import gc
+import os
+import pickle
+import select
+import signal
+import stat
+import sys
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NamedTuple, NoReturn, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+CAN_FORK = sys.platform == "linux"
+_DESCRIPTORS = "/proc/self/fd"
+_FIRST_AFTER_STDERR = 3
+
+
+class OpenFile(NamedTuple):
+    descriptor: int
+    inode: int
+    position: int
+
+
+def in_copies(functions: Sequence[Callable[[], T]], seconds: float) -> list[T | None]:
+    """Call each function in a copy of its own, side by side. None stands for a call that failed or took too long."""
+    deadline = time.monotonic() + seconds
+    children = [_start_copy(function) for function in functions]
+    try:
+        messages = [_read_until(pipe, deadline) for _, pipe in children]
+    finally:
+        for child, pipe in children:
+            os.close(pipe)
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+    return [pickle.loads(message) if message else None for message in messages]
+
+
+def in_copies_or_here(functions: Sequence[Callable[[], T]], seconds: float) -> list[T | None]:
+    """For questions that must be answered on every system. Where forking is unsafe, the functions run here."""
+    if CAN_FORK:
+        return in_copies(functions, seconds)
+    results: list[T | None] = [None] * len(functions)
+    for number, function in enumerate(functions):
+        with suppress(Exception):
+            results[number] = function()
+    return results
+
+
+def open_files() -> list[OpenFile]:
+    """The regular files that this process has open for reading. Call it just before forking."""
+    files = []
+    for descriptor in _descriptors():
+        with suppress(OSError):
+            status = os.fstat(descriptor)
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            is_read = flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_APPEND
+            if stat.S_ISREG(status.st_mode) and is_read:
+                files.append(OpenFile(descriptor, status.st_ino, os.lseek(descriptor, 0, os.SEEK_CUR)))
+    return files
+
+
+def reopen(files: list[OpenFile]) -> None:
+    """Give a forked process its own position in each file. It would otherwise share one with all its siblings."""
+    for file in files:
+        with suppress(OSError):
+            if os.fstat(file.descriptor).st_ino != file.inode:
+                continue  # This process was not forked, and the number means another file here.
+            mode = fcntl.fcntl(file.descriptor, fcntl.F_GETFL) & os.O_ACCMODE
+            fresh = os.open(f"{_DESCRIPTORS}/{file.descriptor}", mode)
+            os.lseek(fresh, file.position, os.SEEK_SET)
+            os.dup2(fresh, file.descriptor, inheritable=False)
+            os.close(fresh)
+
+
+def _descriptors() -> list[int]:
+    numbers = map(int, os.listdir(_DESCRIPTORS)) if CAN_FORK else ()
+    return [number for number in numbers if number >= _FIRST_AFTER_STDERR]
+
+
+def _start_copy(function: Callable[[], object]) -> tuple[int, int]:
+    """Returns the process, and the pipe on which its result comes."""
+    files = open_files()
+    reading_end, writing_end = os.pipe()
+    collects_garbage = gc.isenabled()
+    gc.disable()  # The copy would abort if it freed one of this process's CUDA objects.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if child == 0:
+        _run_as_copy(function, files, writing_end)
+    if collects_garbage:
+        gc.enable()
+    os.close(writing_end)
+    return child, reading_end
+
+
+def _run_as_copy(function: Callable[[], object], files: list[OpenFile], pipe: int) -> NoReturn:
+    try:
+        reopen(files)
+        _cut_off_outside(pipe)
+        torch.set_num_threads(1)  # The thread pool does not survive a fork.
+        message = pickle.dumps(function())
+        with open(pipe, "wb") as stream:
+            stream.write(message)
+    finally:
+        os._exit(0)
+
+
+def _cut_off_outside(result_pipe: int) -> None:
+    """The copy must not print, add to a log, or talk on a connection that the run goes on using."""
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    readable_files = {file.descriptor for file in open_files()}
+    for descriptor in (0, 1, 2, *_descriptors()):
+        with suppress(OSError):
+            is_kept = descriptor in (result_pipe, nowhere) or descriptor in readable_files
+            if not is_kept and not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+                os.dup2(nowhere, descriptor)
+    sys.stdout = sys.stderr = open(nowhere, "w")  # noqa: SIM115
+
+
+def _read_until(pipe: int, deadline: float) -> bytes | None:
+    poller = select.poll()
+    poller.register(pipe, select.POLLIN)
+    chunks: list[bytes] = []
+    while poller.poll(max(deadline - time.monotonic(), 0) * 1000):
+        chunk = os.read(pipe, 2**16)
+        if not chunk:
+            return b"".join(chunks)
+        chunks.append(chunk)
+    return None
