@@ -69,6 +69,8 @@ class Dataset(Stateful, Protocol):
     """Another name for `samples`."""
     paths: Any = None
     """Another name for `samples`."""
+    transform: Any = None
+    """What it applies to each input, as torchvision's datasets have it. Prediction applies it too."""
     mixture_weights: np.ndarray | None = None
     """How often shuffled training draws each sample."""
     get_batch: Callable[[np.ndarray], Any] | None = None
@@ -101,6 +103,8 @@ class Transform(Stateful, Protocol):
     """It mixes each sample with its partner in the global batch, so the partners must be loaded."""
     rearranges: bool = False
     """It only moves a sample's fields about, so prediction leaves it out."""
+    transforms: Any = None
+    """The transforms that it holds, as torchvision's `Compose` has them."""
 
 
 class Module(Protocol):

@@ -1,6 +1,7 @@
 """How a transform is called. Its signature says what it is given."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -75,12 +76,12 @@ class WrappedTransform:
         self.takes_rows = "rows" in arguments
         self._takes_image = first_argument in _IMAGE_ARGUMENTS
         self._is_torchvision = type(transform).__module__.startswith("torchvision.transforms.v2")
-        mixes_targets = self._is_torchvision and _holds_mixup(transform)
-        self._takes_whole = first_argument in _WHOLE_SAMPLE_ARGUMENTS or mixes_targets
+        needs_targets = self._is_torchvision and _holds_mixing(transform)
+        self.takes_whole = first_argument in _WHOLE_SAMPLE_ARGUMENTS or needs_targets
 
     def __call__(self, data: Any, rows: Rows | None = None) -> Any:
         call = partial(self.transform, rows=rows) if self.takes_rows else self.transform
-        if self._takes_whole:
+        if self.takes_whole:
             return call(data)
         fields = trees.branches(data)
         picks_the_input = isinstance(data, tuple | list) or self._takes_image or self._is_torchvision
@@ -99,7 +100,7 @@ class WrappedTransform:
         if self.rearranges:
             return inputs
         rows = Rows(torch.arange(len(inputs)), len(inputs), inputs.device) if self.takes_rows else None
-        if not self._takes_whole:
+        if not self.takes_whole:
             return self(inputs, rows)
         try:
             return input_of(self((inputs, dummy_target), rows))
@@ -118,9 +119,19 @@ def _argument_names(transform: Callable[..., object]) -> list[str]:
         return []
 
 
-def _holds_mixup(transform: object) -> bool:
-    modules = transform.modules() if isinstance(transform, nn.Module) else ()
-    return any(type(module).__name__ in ("MixUp", "CutMix") for module in modules)
+def mixes_targets(transform: object) -> bool:
+    """True for torchvision's `MixUp` and `CutMix`. The library is loaded already if this is one of its objects."""
+    library = sys.modules.get("torchvision.transforms.v2")
+    return library is not None and isinstance(transform, library.MixUp | library.CutMix)
+
+
+def _holds_mixing(transform: object) -> bool:
+    """torchvision's containers keep their parts in a plain list, where `children` does not find them."""
+    parts = list(transform.children()) if isinstance(transform, nn.Module) else []
+    held = protocols.ask(protocols.Transform, transform).transforms
+    if isinstance(held, list | tuple):
+        parts += held
+    return mixes_targets(transform) or any(map(_holds_mixing, parts))
 
 
 def _moves_with_image(leaf: object) -> bool:
