@@ -129,6 +129,7 @@ class Predictor:
                 reason = error.strerror if isinstance(error, OSError) else None
                 self._failures.append(f"cannot read {source}: {reason or error}")
             else:
+                self.preprocessing.check(source)
                 yield source, self.preprocessing.sample(inputs)
 
     def keep(self, content: Image.Image | bytes, name: str) -> Any:
@@ -229,6 +230,8 @@ def load(
     client: str | None = None,
 ) -> Predictor:
     """Load a trained run for prediction. It needs none of the run's data.
+
+    A dataset without a `reader` is built when the first file is read, if it can be, to see how it reads one.
 
     The run's config imports code, so load only runs that you would trust as a script.
 
