@@ -33,7 +33,7 @@ def pad(samples: list[Any], value: float = 0, values: dict[Any, float] | None = 
 
     Args:
         samples: One micro-batch's samples, which Segue passes.
-        value: What to pad with.
+        value: What to pad with. An `attention_mask` that marks its real tokens is padded with 0.
         values: Another fill for some fields, by key or position.
 
     Example:
@@ -44,12 +44,18 @@ def pad(samples: list[Any], value: float = 0, values: dict[Any, float] | None = 
     def pad_and_stack(tensors: list[Tensor], key: Hashable) -> Tensor:
         shapes = [tensor.shape for tensor in tensors]
         largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
-        batch = tensors[0].new_full((len(tensors), *largest), fills.get(key, value))
+        fill = 0 if value and _marks_real_tokens(tensors, key) else value
+        batch = tensors[0].new_full((len(tensors), *largest), fills.get(key, fill))
         for row, tensor in zip(batch, tensors, strict=True):
             row[tuple(map(slice, tensor.shape))] = tensor
         return batch
 
     return _collate(samples, pad_and_stack, is_sample=True)
+
+
+def _marks_real_tokens(tensors: list[Tensor], key: Hashable) -> bool:
+    """A mask that is additive, or that marks what to leave out, has nothing positive for a text without padding."""
+    return key == "attention_mask" and all(tensor.ndim == 1 and (tensor > 0).any() for tensor in tensors)
 
 
 def ragged(samples: list[Any], keys: list[Any] | None = None) -> Any:
