@@ -48,6 +48,8 @@ class Factory(Protocol):
     """For a loss or a task: its value for one sample depends on the others in the micro-batch."""
     lockstep: bool = False
     """For a task: its `loss` communicates between processes."""
+    adapt_pad: Callable[[Callable[[list[Any]], Any], bool], Callable[[list[Any]], Any]] | None = None
+    """For a task: takes a split's `pad` and whether batch transforms follow, and gives the collate function to use."""
     supplies_length: bool = False
     """For a schedule: the built object has a `length` and a `base_lr` for the stage."""
 

@@ -161,6 +161,7 @@ class Assembly:
                 seed=stream_seed(self.stage, path) if seed is None else seed,
                 device=self.options.device,
                 drop_last=drop_last,
+                task=self.stage.settings.task,
             )
 
     def build_evaluator(

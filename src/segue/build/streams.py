@@ -4,14 +4,16 @@ from collections.abc import Iterable
 
 import torch
 
+from segue import protocols
 from segue._utils.seeds import derive
+from segue.build.declarations import ask_factory
 from segue.config import sections
 from segue.config.building import Builder
 from segue.config.loading import Stage
 from segue.config.nodes import KeyPath, dotted
 from segue.data import datasets, samplers, wrappers
 from segue.data.batches import BatchSplitter
-from segue.data.collation import stack
+from segue.data.collation import pad, stack
 from segue.data.indexed import IndexedStream
 from segue.data.iterable import IterableStream
 from segue.data.pipeline import Pipeline
@@ -36,9 +38,13 @@ def build_stream(
     seed: int,
     device: torch.device,
     drop_last: bool = False,
+    task: object = None,
 ) -> Stream:
-    """The caller closes it."""
+    """The caller closes it. `task` is the one in the settings, which may want to know what `pad` adds."""
     pipeline = _build_pipeline(path, split, builder, device)
+    adapt_pad = ask_factory(protocols.Factory, task).adapt_pad
+    if adapt_pad and protocols.unbound(pipeline.collate) is pad:
+        pipeline.collate = adapt_pad(pipeline.collate, bool(pipeline.batch_transforms))
     if split.on_device:
         wrappers.move_to_device(dataset, device)
     workers = 0 if split.on_device else split.workers
