@@ -48,6 +48,8 @@ class Factory(Protocol):
     """For a loss or a task: its value for one sample depends on the others. If it does not say, that is observed."""
     lockstep: bool = False
     """For a task: its `loss` communicates between processes."""
+    adapt_pad: Callable[[Callable[[list[Any]], Any], bool], Callable[[list[Any]], Any]] | None = None
+    """For a task: takes a split's `pad` and whether batch transforms follow, and gives the collate function to use."""
     supplies_length: bool = False
     """For a schedule: the built object has a `length` and a `base_lr` for the stage."""
 
@@ -119,7 +121,8 @@ class Module(Protocol):
     findings: dict[str, Any] | None = None
     """For a task: what it has found out about its data and outputs, as plain values. The run keeps and shows them.
 
-    Segue reads two entries. `outputs` is `logits` or `probabilities`, and `classes` is the number of scores.
+    Segue reads three entries. `outputs` is `logits` or `probabilities`, `classes` is the number of scores, and
+    `ignore_index` is the target that the loss leaves out.
     """
     check_batch: Callable[[Any], object] | None = None
     """For a task: raises InputError if it cannot take the batch's targets."""

@@ -14,12 +14,20 @@ import segue
 RELEASED = sorted(TESTS.glob("fixtures/format-*"))
 
 
+def only_adds_options(released, now):
+    start = released.removesuffix(")")
+    if start == released or not now.startswith(start if start.endswith("(") else f"{start}, "):
+        return False
+    return all("=" in added or added.startswith("*") for added in now[len(start) : -1].split(", ") if added)
+
+
 def test_the_public_surface_is_as_listed():
     python(ROOT / "scripts/write_surface.py", "--out", "surface.txt")
     now = Path("surface.txt").read_text().splitlines()
     for release in RELEASED:
         released = (release / "surface.txt").read_text().splitlines()
-        assert not set(released) - set(now), "a public name has gone or changed; only optional arguments may be added"
+        changed = [line for line in set(released) - set(now) if not any(only_adds_options(line, new) for new in now)]
+        assert not changed, "a public name has gone or changed; only optional arguments may be added"
     assert now == (TESTS / "surface.txt").read_text().splitlines(), "list what is new with scripts/write_surface.py"
 
 

@@ -173,6 +173,7 @@ class Assembly:
                 device=self.options.device,
                 drop_last=drop_last,
                 known_generators=self._known_generators,
+                task=self.stage.settings.task,
             )
         stream.pipeline.float_dtype = self.float_dtype
         return stream

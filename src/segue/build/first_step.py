@@ -1,13 +1,15 @@
 """The checks around a stage's first step. `segue train` and `segue check` both take that step through here."""
 
-import dataclasses
+import itertools
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import torch
 from torch.utils.data import Subset
 
 from segue import protocols
+from segue._utils import forks
 from segue._utils.notices import warn
 from segue._utils.randomness import preserved
 from segue.build.assembly import Assembly
@@ -16,16 +18,19 @@ from segue.build.declarations import ask_factory
 from segue.config import sections
 from segue.config.nodes import KeyPath, dotted
 from segue.config.spec import Spec, walk
-from segue.data import datasets
+from segue.data import collation, datasets, wrappers
 from segue.data.batches import BatchSplitter
+from segue.data.fields import target_of
+from segue.data.streams import Stream
 from segue.engine.context import Context
 from segue.engine.first_step import terms_that_depend_on_the_cut
 from segue.engine.loop import StepFunction
 from segue.errors import InputError, SegueError, describe
 
+_SAMPLES_TO_PAD = 16
 _TORCH_IGNORE_INDEX = -100
 _OUTPUTS_OF_A_STOCK_HEAD = 100
-_SECONDS_TO_TRY_THE_CUT = 0.3
+_SECONDS_TO_TRY = 0.3
 _SECONDS_IN_A_DRY_RUN = 10
 
 
@@ -67,7 +72,7 @@ class FirstStep:
                 warn(f"{dotted(path)} compares samples, but sees {sizes}")
         if any(answer is not None for answer in declared.values()) or not group.is_first:
             return
-        seconds = _SECONDS_IN_A_DRY_RUN if self._assembly.options.is_dry_run else _SECONDS_TO_TRY_THE_CUT
+        seconds = _SECONDS_IN_A_DRY_RUN if self._assembly.options.is_dry_run else _SECONDS_TO_TRY
         for term in terms_that_depend_on_the_cut(ctx, seconds):
             warn(
                 f"the loss term {term!r} compares samples, or is no mean over them, and it sees {sizes}. So the result "
@@ -79,28 +84,27 @@ class FirstStep:
     def _check_labels(self, ctx: Context) -> bool:
         """Compare the labels that the datasets state with the model's outputs. False if those are not known yet."""
         offers = protocols.ask(protocols.Module, ctx.task)
-        outputs = (offers.findings or {}).get("classes")
+        findings = offers.findings or {}
+        outputs = findings.get("classes")
         if not outputs:
             return False
         for path, dataset in self._data.datasets.items():
             labels = None if datasets.is_iterable(dataset) else datasets.labels_of(dataset)
             if labels is not None:
-                strays = np.flatnonzero(((labels < 0) | (labels >= outputs)) & (labels != _TORCH_IGNORE_INDEX))
+                strays = np.flatnonzero(((labels < 0) | (labels >= outputs)) & (labels != findings.get("ignore_index")))
                 if len(strays):
                     for index in {strays[labels[strays].argmin()], strays[labels[strays].argmax()]}:
                         self._check_sample(offers, path, int(index))
         self._check_size_of_head(outputs)
+        self._check_padding(findings.get("ignore_index"))
         return True
 
     def _check_sample(self, task: protocols.Module, path: KeyPath, index: int) -> None:
         """The sample is loaded, since the dataset or a transform may renumber the labels that it states."""
         split = self._stage.settings.all_splits()[path]
         has_sampler = isinstance(split, sections.Stream) and split.sampler is not None
-        plain = dataclasses.replace(split, workers=0, on_device=False)
-        if isinstance(plain, sections.Stream):
-            plain = dataclasses.replace(plain, shuffle=False, sampler=None)
         sample = Subset(self._data.datasets[path], [index])
-        with preserved(), closing(self._assembly.build_stream(path, plain, sample, BatchSplitter(1))) as stream:
+        with preserved(), closing(self._plain_stream(path, sample)) as stream:
             try:
                 micro_batches = next(stream.one_pass()).micro_batches
             except Exception:
@@ -112,6 +116,36 @@ class FirstStep:
             if not has_sampler:
                 raise self._stage.error(path, f"sample {index}: {error}") from error
             warn(f"{dotted(path)} will fail if its sampler draws sample {index}: {error}")
+
+    def _check_padding(self, ignore_index: int | None) -> None:
+        """Targets of different lengths, as in tagging tokens, must be padded with what the loss leaves out."""
+        for path, split in self._stage.settings.all_splits().items():
+            is_padded = isinstance(split.collate, Spec) and split.collate.factory is collation.pad
+            if is_padded and path in self._data.datasets and forks.CAN_FORK:
+                [fill] = forks.in_copies([partial(self._fill_of_targets, path)], _SECONDS_TO_TRY)
+                if fill not in (None, ignore_index, _TORCH_IGNORE_INDEX):
+                    warn(
+                        f"{dotted(path)}: the targets are padded with {fill}, which the loss and the metrics count as "
+                        f"a class. Give `pad` their key or position, as in `values: {{labels: {ignore_index}}}`"
+                    )
+
+    def _fill_of_targets(self, path: KeyPath) -> float | None:
+        """None if the first few targets have one shape."""
+        dataset = self._data.datasets[path]
+        pipeline = self._plain_stream(path, dataset).pipeline
+        if datasets.is_iterable(dataset):
+            dataset = list(itertools.islice(dataset, _SAMPLES_TO_PAD))
+        indices = wrappers.spread_indices(len(dataset), _SAMPLES_TO_PAD)
+        samples = [pipeline.load_sample(dataset, index, index, str) for index in indices]
+        for sample, padded in zip(samples, target_of(pipeline.collate(samples)), strict=True):
+            if target_of(pipeline.collate([sample])).numel() < padded.numel():
+                return padded.flatten()[-1].item()
+        return None
+
+    def _plain_stream(self, path: KeyPath, dataset: wrappers.AnyDataset) -> Stream:
+        """The split's transforms on these samples, one at a time, in order and in this process."""
+        split = self._stage.settings.all_splits()[path].in_plain_order()
+        return self._assembly.build_stream(path, split, dataset, BatchSplitter(1))
 
     def _check_size_of_head(self, outputs: int) -> None:
         """Spare outputs may be meant for later stages, so only a size that the config never states is named."""

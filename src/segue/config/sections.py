@@ -1,5 +1,6 @@
 """The sections of a config, such as `data` and `runtime`, with their keys. `settings.Settings` puts them together."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import MISSING, dataclass, field
 from pathlib import Path
@@ -66,6 +67,10 @@ class Split(Section):
     shards: PositiveInt | Literal["self", "none"] = key("How an iterable dataset is split for reading", 1)
     skip_unreadable: bool = key("Leave out and count the samples that fail to load", False)
 
+    def in_plain_order(self) -> "Split":
+        """The same split for looking at a few samples: read in order, in this process."""
+        return dataclasses.replace(self, workers=0, on_device=False)
+
 
 @dataclass(kw_only=True)
 class Stream(Split):
@@ -74,6 +79,9 @@ class Stream(Split):
     batch_size: PositiveInt = key("Samples per update, over all processes")
     shuffle: bool = key("A new order in every epoch", True)
     sampler: Annotated[Any, Component("sampler")] | None = key("Decides the order, in place of `shuffle`", None)
+
+    def in_plain_order(self) -> Split:
+        return dataclasses.replace(self, workers=0, on_device=False, shuffle=False, sampler=None)
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         if self.sampler and not self.shuffle:

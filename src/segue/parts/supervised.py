@@ -268,6 +268,7 @@ class Supervised(Task):
                 )
             if not targets.is_floating_point() and targets.shape != outputs.shape:
                 self.findings["classes"] = outputs.shape[1]
+                self.findings["ignore_index"] = next(iter(self._ignore_indices.values()))
                 self._check_class_numbers(targets)
         probes = {}
         if are_paired(outputs, targets):

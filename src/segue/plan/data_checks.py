@@ -22,7 +22,6 @@ from segue.build.streams import build_stream
 from segue.config.loading import Stage
 from segue.config.nodes import KeyPath, dotted
 from segue.config.sections import EvalSplit
-from segue.config.sections import Stream as StreamSettings
 from segue.data import datasets, wrappers
 from segue.data.batches import BatchSplitter
 from segue.data.overlap import Overlap, count_overlap
@@ -100,9 +99,7 @@ def _check_connections(path: KeyPath, dataset: wrappers.AnyDataset) -> None:
 
 def _read_twice(stage: Stage, data: StageData, path: KeyPath) -> _TwoReadings:
     """A few samples through all their transforms, under the same seeds both times."""
-    split = dataclasses.replace(stage.settings.all_splits()[path], workers=0, on_device=False, batch_transforms=[])
-    if isinstance(split, StreamSettings):
-        split = dataclasses.replace(split, shuffle=False, sampler=None)
+    split = dataclasses.replace(stage.settings.all_splits()[path].in_plain_order(), batch_transforms=[])
     dataset = data.datasets[path]
     lacks_last_sample = False
     if not datasets.is_iterable(dataset):

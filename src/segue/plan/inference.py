@@ -1,7 +1,5 @@
 """Filling in the arguments that the training data decides: `num_classes`, `input_shape` and `in_channels`."""
 
-import dataclasses
-
 import torch
 
 from segue.build.datasets import StageData, new_builder
@@ -63,11 +61,10 @@ def _infer(name: str, stage: Stage, data: StageData) -> int | tuple[int, ...] | 
 
 def _input_shape(stage: Stage, data: StageData) -> list[int] | None:
     """That of the first readable sample, after all transforms."""
-    in_order = dataclasses.replace(stage.settings.data.train, workers=0, shuffle=False, sampler=None, on_device=False)
     with stage.at(*TRAIN):
         stream = build_stream(
             TRAIN,
-            in_order,
+            stage.settings.data.train.in_plain_order(),
             data.datasets[TRAIN],
             new_builder(stage),
             splitter=BatchSplitter(1),
