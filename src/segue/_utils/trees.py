@@ -136,7 +136,7 @@ def to_device(tree: Any, device: torch.device) -> Any:
         return leaf
 
     if isinstance(tree, PackedSequence):
-        return tree.to(device=device)  # Its batch sizes must stay on the CPU.
+        return tree.to(device)  # type: ignore[arg-type]  # Its batch sizes must stay on the CPU.
     items = None if isinstance(tree, Tensor) else branches(tree)
     if items is None:
         return move(tree)
