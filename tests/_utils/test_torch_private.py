@@ -245,3 +245,32 @@ def test_set_running_state():
     assert metric.update_count == 2 and metric.compute() == 1.5
     metric.update(6.0)
     assert metric.compute() == mean_of(1.0, 2.0, 6.0).compute()
+
+
+def test_posing_as_worker():
+    with torch_private.posing_as_worker("a worker"):
+        assert torch.utils.data.get_worker_info() == "a worker"
+    assert torch.utils.data.get_worker_info() is None
+
+
+def test_registered_buffers():
+    norm = nn.BatchNorm1d(2, track_running_stats=False)
+    assert torch_private.registered_buffers(norm)["running_mean"] is None and not list(norm.buffers())
+
+
+@pytest.mark.parametrize("normalise", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_norms(normalise):
+    model = nn.Sequential(normalise(nn.ConvTranspose1d(2, 5, 3)))
+    [norm] = torch_private.spectral_norms(model)
+    shapes = [tuple(model.state_dict()[key].shape) for key in norm[:3]]
+    assert shapes == [(2, 5, 3), (5,), (6,)] and norm.dim == 1
+
+
+def test_sparse_parts():
+    twice = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
+    indices, values = torch_private.sparse_parts(twice)
+    assert indices.tolist() == [[1, 1]] and values.tolist() == [2, 3]
+
+
+def test_result_shape():
+    assert torch_private.result_shape((torch.ones(3, 1, requires_grad=True) - torch.ones(4)).grad_fn) == (3, 4)

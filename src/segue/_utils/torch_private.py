@@ -44,7 +44,7 @@ def registered_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return dict(module._buffers)
 
 
-class SpectralNorm(NamedTuple):
+class _NormalisedWeight(NamedTuple):
     """The keys of a normalised weight and of its two singular vectors, and the weight's dimension of outputs."""
 
     weight: str
@@ -53,15 +53,15 @@ class SpectralNorm(NamedTuple):
     dim: int
 
 
-def spectral_norms(root: nn.Module) -> Iterator[SpectralNorm]:
+def spectral_norms(root: nn.Module) -> Iterator[_NormalisedWeight]:
     """Those of both of torch's implementations."""
     for name, module in root.named_modules():
         if isinstance(module, _SpectralNorm) and name.endswith(".0"):
-            yield SpectralNorm(f"{name.removesuffix('0')}original", f"{name}._u", f"{name}._v", module.dim)
+            yield _NormalisedWeight(f"{name.removesuffix('0')}original", f"{name}._u", f"{name}._v", module.dim)
         for hook in module._forward_pre_hooks.values():
             if isinstance(hook, _SpectralNormHook):
                 key = f"{name}.{hook.name}".lstrip(".")
-                yield SpectralNorm(f"{key}_orig", f"{key}_u", f"{key}_v", hook.dim)
+                yield _NormalisedWeight(f"{key}_orig", f"{key}_u", f"{key}_v", hook.dim)
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

@@ -62,7 +62,7 @@ class WeightAverage:
             targets = [live[index].to(self._averages[index].dtype) for index in indices]
             torch_private.lerp_all(averages, targets, share)
         for norm, left in zip(self._spectral_norms, vectors, strict=True):
-            self._iterate_power(norm, left)
+            self._iterate_power(*norm, left)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -98,12 +98,12 @@ class WeightAverage:
             if live[index].shape != self._averages[index].shape:
                 self._averages[index] = _new_average(live[index])
 
-    def _iterate_power(self, norm: torch_private.SpectralNorm, left: Tensor) -> None:
+    def _iterate_power(self, weight_key: str, left_key: str, right_key: str, dim: int, left: Tensor) -> None:
         """A mean of singular vectors is none, so the average has its own, which follow the averaged weight."""
-        matrix = self._average_of(norm.weight).movedim(norm.dim, 0).flatten(1)
+        matrix = self._average_of(weight_key).movedim(dim, 0).flatten(1)
         right = functional.normalize(matrix.T @ left, dim=0)
-        self._average_of(norm.right).copy_(right)
-        self._average_of(norm.left).copy_(functional.normalize(matrix @ right, dim=0))
+        self._average_of(right_key).copy_(right)
+        self._average_of(left_key).copy_(functional.normalize(matrix @ right, dim=0))
 
     @torch.no_grad()
     def _assign(self, values: list[Tensor]) -> None:
