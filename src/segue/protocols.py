@@ -123,6 +123,15 @@ class Optimizer(Protocol):
     """If it has an argument `closure` without a default, it is given one, as L-BFGS is."""
 
 
+class Schedule(Protocol):
+    """A function of progress that multiplies a rate."""
+
+    momentum_at: Callable[[Any], float] | None = None
+    """The momentum, or first beta, that goes with the rate at this progress."""
+    cycle_momentum: bool | None = None
+    """Whether `momentum_at` is applied. None says that the user has not chosen, and brings a warning."""
+
+
 class Metric(Stateful, Protocol):
     """An object with `update`, `compute` and `reset`, or a function of a whole split's outputs."""
 

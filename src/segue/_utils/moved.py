@@ -54,7 +54,7 @@ _MOVED = {
     "optim.clipping": ["parts.clipping"],
     "optim.fixed_step": ["parts.schedules.fixed_step"],
     "optim.initializers": ["parts.initializers"],
-    "optim.schedules": ["parts.schedules.curves", "optim.schedule"],
+    "optim.schedules": ["parts.schedules.curves", "parts.schedules.one_cycle", "optim.schedule"],
     "predictors.results": ["parts.predictors", "jobs.vision.segmentation.predictor", "jobs.language.predictor"],
     "radiance.cameras": ["jobs.radiance.cameras"],
     "radiance.datasets": ["jobs.radiance.datasets"],

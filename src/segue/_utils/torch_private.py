@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.module import _EXTRA_STATE_KEY_SUFFIX
+from torch.nn.utils.prune import BasePruningMethod
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.data._utils import worker
 
@@ -40,6 +41,15 @@ def registered_parameter(module: nn.Module, name: str) -> Tensor | None:
 def swap_parameter(module: nn.Module, name: str, tensor: Tensor) -> None:
     """Put any tensor in a parameter's place. `setattr` would refuse one that is the result of a computation."""
     module._parameters[name] = tensor  # type: ignore[assignment]
+
+
+def forward_pre_hooks(module: nn.Module) -> list[object]:
+    return list(module._forward_pre_hooks.values())
+
+
+def pruned_name(method: BasePruningMethod) -> str:
+    """The attribute of its module that a pruning hook computes."""
+    return method._tensor_name
 
 
 def layer_versions(state: object) -> Mapping[str, object] | None:

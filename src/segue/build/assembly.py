@@ -10,11 +10,13 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from segue._utils import patterns
 from segue._utils.durations import Clock
 from segue._utils.randomness import reseed
 from segue.build.optimizers import build_optimizers
 from segue.build.runtime import RuntimeBuilder
 from segue.build.streams import build_stream, stream_seed
+from segue.build.ties import Claim, warn_of_conflicts
 from segue.build.weights import EarlierStage, carry_weights, initialize
 from segue.config.building import Builder
 from segue.config.loading import Stage
@@ -89,13 +91,14 @@ class Assembly:
             self.cleanup.callback(parameter.requires_grad_, parameter.requires_grad)
         return task
 
-    def set_first_weights(self, task: Task, classes: list[str] | None, classes_grow: bool) -> set[str]:
-        """Returns the keys that are now as the earlier stage left them."""
-        carried = set()
-        if self.options.earlier_stage:
+    def set_first_weights(self, task: Task, classes: list[str] | None, classes_grow: bool) -> dict[str, str]:
+        """Returns the keys that are now as the earlier stage left them, each with the key that it had there."""
+        carried = {}
+        if earlier := self.options.earlier_stage:
             with self.stage.at("start_from"):
-                carried = carry_weights(task, self.options.earlier_stage, classes, classes_grow)
-        return carried - initialize(task, self.stage, self.builder)
+                carried = carry_weights(task, earlier, self.stage, self.builder, classes, classes_grow)
+        initialized = initialize(task, self.stage, self.builder)
+        return {key: old_key for key, old_key in carried.items() if key not in initialized}
 
     def freeze(self, task: Task) -> None:
         settings = self.stage.settings
@@ -105,6 +108,12 @@ class Assembly:
         if settings.freeze:
             with self.stage.at("freeze"):
                 freezing.freeze(task, settings.freeze)
+        if settings.train_only and settings.freeze:
+            claims = [Claim("train_only", match, True) for match in patterns.match(task, settings.train_only)]
+            claims += [Claim("freeze", match, False) for match in patterns.match(task, settings.freeze)]
+            warn_of_conflicts(claims, "whether it trains")
+        with self.stage.at("keep_training_mode"):
+            freezing.keep_training_mode(task, settings.keep_training_mode, self.cleanup)
 
     def build_context(self, task: Task, clock: Clock, classes: list[str] | None) -> Context:
         """Put the task on the device in training mode, and build its optimizers."""

@@ -7,11 +7,13 @@ from torch import nn
 
 from segue import protocols
 from segue._utils import patterns
+from segue._utils.notices import warn
 from segue.build.param_groups import ParamGroup, group_parameters, settings_by_parameter
+from segue.build.ties import Claim, warn_of_conflicts
 from segue.config.building import Builder
 from segue.config.loading import Stage
 from segue.config.signatures import signature_of
-from segue.config.spec import AsIs, Spec
+from segue.config.spec import AsIs, Spec, walk
 from segue.errors import InputError, suggest
 from segue.optim.managed import ManagedOptimizer
 from segue.optim.optimizers import Optimizers, Phase, ScheduledSetting, ScheduleFunction
@@ -48,10 +50,14 @@ def _share_out(task: nn.Module, trainable: dict[str, nn.Parameter], stage: Stage
     """Each optimizer's parameters. The first that matches one takes it, and the main one takes the rest."""
     unclaimed = dict(trainable)
     shares = {}
+    claims: list[Claim] = []
     for name, named in stage.settings.optimizers.items():
         with stage.at("optimizers", name, "parameters"):
-            matched = patterns.select(task, named.parameters)
-        shares[name] = [unclaimed.pop(key) for key in matched if key in unclaimed]
+            matches = patterns.match(task, named.parameters)
+        matched_ids = {id(match.parameter) for match in matches}
+        shares[name] = [unclaimed.pop(key) for key in list(unclaimed) if id(unclaimed[key]) in matched_ids]
+        claims += [Claim(f"optimizers.{name}", match, name) for match in matches if match.parameter.requires_grad]
+    warn_of_conflicts(reversed(claims), "its optimizer")
     if unclaimed and not stage.settings.optimizer:
         raise stage.error(("optimizers",), f"none of them has {next(iter(unclaimed))}; add an `optimizer` for the rest")
     shares = {MAIN: list(unclaimed.values())} | shares
@@ -108,6 +114,10 @@ class _Schedules:
             "momentum": builder.build(settings.schedules.momentum),
             "weight_decay": builder.build(settings.schedules.weight_decay),
         }
+        self._built = builder.built
+        self._wants_to_cycle = False
+        self._cycles = False
+        self._leaves_momentum_still = False
 
     def attach(
         self, optimizer: torch.optim.Optimizer, groups: list[ParamGroup], own_rate: ScheduleFunction | None
@@ -120,11 +130,48 @@ class _Schedules:
                     key = "betas"
                 if schedule and built.get(key) is not None:
                     yield ScheduledSetting(optimizer, index, key, schedule)
+            yield from self._cycle_momentum(optimizer, index, protocols.ask(protocols.Schedule, rate))
+
+    def _cycle_momentum(
+        self, optimizer: torch.optim.Optimizer, index: int, rate: protocols.Schedule
+    ) -> Iterator[ScheduledSetting]:
+        built = optimizer.param_groups[index]
+        key = "betas" if "betas" in built else "momentum"
+        if rate.momentum_at is None:
+            return
+        if rate.cycle_momentum:
+            self._wants_to_cycle = True
+        if built.get(key) is None:
+            return
+        setting = ScheduledSetting(optimizer, index, key, rate.momentum_at)
+        if rate.cycle_momentum:
+            self._cycles = True
+            setting.base = 1.0  # The schedule gives the momentum itself, and not a factor.
+            yield setting
+        elif rate.cycle_momentum is None and setting.base:
+            self._leaves_momentum_still = True
 
     def check_all_apply(self, scheduled: list[ScheduledSetting]) -> None:
         for key, schedule in self._others.items():
             if schedule and not any(setting.schedule is schedule for setting in scheduled):
                 raise self._stage.error(("schedules", key), f"no optimizer has a {key} to schedule")
+        self._check_momentum_cycle()
+
+    def _check_momentum_cycle(self) -> None:
+        stage = self._stage
+        for path, spec in walk(stage.settings):
+            is_in_window = isinstance(spec, Spec) and "windows" in path
+            if is_in_window and protocols.ask(protocols.Schedule, self._built.get(spec.path)).cycle_momentum:
+                raise stage.error(path, "a window cannot cycle the momentum; use `schedules.momentum`")
+        if self._wants_to_cycle and not self._cycles:
+            raise stage.error(("schedule",), "`cycle_momentum` is set, but the optimizer has no momentum")
+        if self._cycles and self._others["momentum"]:
+            raise stage.error(("schedules", "momentum"), "the rate's schedule has `cycle_momentum`; remove one of them")
+        if self._leaves_momentum_still and not self._others["momentum"]:
+            warn(
+                "the schedule leaves the momentum as it is, whereas torch's OneCycleLR cycles it. "
+                "Set the schedule's `cycle_momentum` to true for that, or to false to keep it still"
+            )
 
 
 def _phases(stage: Stage, managed: dict[str, ManagedOptimizer]) -> list[Phase]:

@@ -8,8 +8,11 @@ from torch import nn
 
 from segue import protocols
 from segue._utils import patterns
+from segue.build.layer_decay import Layer, find_layers
+from segue.build.ties import Claim, warn_of_conflicts, warn_of_products
 from segue.config.loading import Stage
-from segue.config.sections import GroupRule, LayerDecay
+from segue.config.sections import GroupRule
+from segue.config.spec import render
 
 
 @dataclass
@@ -45,14 +48,20 @@ def settings_by_parameter(task: nn.Module, stage: Stage) -> GroupByParameter:
             if id(parameter) not in settings:
                 raise stage.error(("task",), f"the group {label!r} has a parameter that is not the task's")
             settings[id(parameter)] = ParamGroup(lr_scale, decay_scale, dict(options), labels=[label])
+    claims: dict[str, list[Claim]] = {}
     for label, rule in stage.settings.param_groups.items():
         with stage.at("param_groups", label, "match"):
-            matched = patterns.select(task, rule.match, rule.optional)
-        for parameter in matched.values():
-            _apply_rule(settings[id(parameter)], label, rule)
-    if stage.settings.layer_decay:
+            matches = patterns.match(task, rule.match, rule.optional)
+        for match in matches:
+            _apply_rule(settings[id(match.parameter)], label, rule)
+        for setting, value in _settings_of(rule).items():
+            claims.setdefault(setting, []).extend(_claims(f"param_groups.{label}", matches, value))
+    for setting, claims_on_it in claims.items():
+        warn_of_conflicts(claims_on_it, f"its {setting}")
+    if decay := stage.settings.layer_decay:
         with stage.at("layer_decay", "layers"):
-            _apply_layer_decay(task, stage.settings.layer_decay, settings)
+            layers = find_layers(task, decay.layers)
+        _apply_layer_decay(layers, decay.rate, settings, claims.get("lr_scale", []))
     return settings
 
 
@@ -82,17 +91,26 @@ def _apply_rule(group: ParamGroup, label: str, rule: GroupRule) -> None:
         group.scheduled_by = label
 
 
-def _apply_layer_decay(task: nn.Module, decay: LayerDecay, settings: GroupByParameter) -> None:
-    layers = [layer for pattern in decay.layers for layer in _layers_matching(task, pattern)]
-    # A parameter that is in several layers belongs to the last.
-    depths = {id(parameter): depth for depth, layer in enumerate(layers) for parameter in layer}
+def _settings_of(rule: GroupRule) -> dict[str, object]:
+    """Those that it sets, as plain data."""
+    written = {"lr_scale": rule.lr_scale, "decay_scale": rule.decay_scale, "schedule": rule.schedule, **rule.options}
+    return {setting: render(value) for setting, value in written.items() if value is not None}
+
+
+def _claims(rule: str, matches: list[patterns.Match], value: object) -> list[Claim]:
+    return [Claim(rule, match, value) for match in matches if match.parameter.requires_grad]
+
+
+def _apply_layer_decay(layers: list[Layer], rate: float, settings: GroupByParameter, scales: list[Claim]) -> None:
+    """`scales` are what the rules in `param_groups` want for `lr_scale`."""
+    claims = []
+    depths: dict[int, int] = {}
+    for depth, layer in enumerate(layers):
+        claims += _claims(f"layer {depth} of layer_decay", layer.matches, depth)
+        # A parameter that is in several layers belongs to the last.
+        depths |= {id(match.parameter): depth for match in layer.matches}
+    warn_of_conflicts(claims, "its rate")
+    warn_of_products(scales, claims)
     for parameter_id, depth in depths.items():
-        settings[parameter_id].lr_scale *= decay.rate ** (len(layers) - depth)
+        settings[parameter_id].lr_scale *= rate ** (len(layers) - depth)
         settings[parameter_id].labels.append(f"layer {depth}")
-
-
-def _layers_matching(task: nn.Module, pattern: str) -> list[list[nn.Parameter]]:
-    if pattern in dict(task.named_parameters()):
-        return [[task.get_parameter(pattern)]]
-    layers = [list(module.parameters()) for module in patterns.modules(task, [pattern]).values()]
-    return [layer for layer in layers if layer]

@@ -93,7 +93,10 @@ def summarise_keys(keys: Iterable[str], all_keys: Collection[str]) -> str:
     for key in all_keys:
         if key in chosen:
             names.append(next((prefix for prefix in _prefixes(key) if prefix not in partly_chosen), key))
-    return ", ".join(dict.fromkeys(names)) or "nothing"
+    names = list(dict.fromkeys(names))
+    more = f" and {len(names) - _MOST_KEYS_LISTED} more" if len(names) > _MOST_KEYS_LISTED else ""
+    listed = ", ".join(names[:_MOST_KEYS_LISTED]) or "nothing"
+    return listed + more
 
 
 def _prefixes(key: str) -> list[str]:

@@ -9,7 +9,9 @@ from segue import protocols
 from segue._utils.notices import say, warn
 from segue.build.assembly import Assembly, BuildOptions
 from segue.build.datasets import StageData
+from segue.build.layer_decay import watch_first_step
 from segue.build.plugin import Plugin, Procedure, plugin_class
+from segue.build.weights import rename_optimizer_state
 from segue.checkpoint.reading import read
 from segue.config.loading import Stage
 from segue.config.nodes import KeyPath, dotted
@@ -60,7 +62,8 @@ class Training:
     def run_steps(self, hooks: Hooks) -> Iterator[None]:
         """Train from the current step on, and yield after each."""
         batches = self.procedure.batches(self.ctx.step, self.ctx.length)
-        return run_steps(self.ctx, batches, self.procedure.step, hooks, self.average)
+        steps = run_steps(self.ctx, batches, self.procedure.step, hooks, self.average)
+        return watch_first_step(steps, self.ctx.task, self.stage.settings, engine_of(self.ctx).optimizers)
 
     def check_loss_weights(self) -> None:
         """Call this after the first step, which shows what terms there are."""
@@ -81,7 +84,7 @@ def assemble(
     clock = plugin.open_data()
 
     task = assembly.build_task()
-    carried_keys = set()
+    carried_keys = {}
     if options.sets_first_weights:
         carried_keys = assembly.set_first_weights(task, classes, plugin.classes_grow)
     assembly.freeze(task)
@@ -146,7 +149,7 @@ def _build_average(assembly: Assembly, ctx: Context) -> WeightAverage | None:
 
 
 def _carry_average_and_optimizers(
-    assembly: Assembly, ctx: Context, average: WeightAverage | None, carried_keys: set[str]
+    assembly: Assembly, ctx: Context, average: WeightAverage | None, carried_keys: dict[str, str]
 ) -> None:
     """They carry over from the earlier stage only for the weights that did."""
     earlier = assembly.options.earlier_stage
@@ -154,13 +157,11 @@ def _carry_average_and_optimizers(
         return
     if average:
         saved = read(earlier.checkpoint, ["average"], assembly.runtime.place, verified=True).get("average", {})
-        average.load_state_dict({key: value for key, value in saved.items() if key in carried_keys})
+        average.load_state_dict({key: saved[old] for key, old in carried_keys.items() if old in saved})
     if assembly.stage.settings.keep_optimizer:
         saved = read(earlier.checkpoint, ["optimizers"], assembly.runtime.place, verified=True)["optimizers"]
         for optimizer in saved.values():
-            # A parameter whose saved shape is unknown fits nothing, and so starts afresh.
-            for key in optimizer["shapes"].keys() - carried_keys:
-                optimizer["shapes"][key] = None
+            rename_optimizer_state(optimizer, carried_keys)
         restored = engine_of(ctx).optimizers.load_state_dict(saved, moments_only=True)
         report = say if restored else warn
         report(f"Kept the optimizer's state for {len(restored)} parameters.")

@@ -12,8 +12,8 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from segue._utils import durations
 from segue._utils.durations import Units
-from segue.config.catalog import KINDS
-from segue.config.spec import Component, qualified_name
+from segue.config.catalog import KINDS, with_article
+from segue.config.spec import Component, Section, qualified_name
 from segue.errors import suggest
 
 _SCALARS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", NoneType: "null"}
@@ -116,6 +116,15 @@ def is_data(annotation: Any) -> bool:
     return class_of(annotation) in (*_SCALARS, Literal) and not marker(annotation, Component)
 
 
+def is_read_by_segue(annotation: Any) -> bool:
+    """Whether a setting of this type is used as it is and never built, so that no object can stand for it."""
+    cls = class_of(annotation)
+    if is_list(annotation):
+        return all(is_read_by_segue(option) for item in type_arguments(annotation) for option in options(item))
+    is_section = isinstance(cls, type) and issubclass(cls, Section)
+    return is_section or is_data(annotation) or cls is Path or marker(annotation, Units) is not None
+
+
 def kinds_of(annotation: Any, argument: str | None) -> list[str]:
     """The kinds of component that an annotation asks for.
 
@@ -149,7 +158,7 @@ def in_words(annotation: Any) -> str:
 def _option_in_words(annotation: Any) -> str:
     cls = class_of(annotation)
     if kinds := kinds_of(annotation, None):
-        return f"a {kinds[0]}" if len(kinds) == 1 else "a module"
+        return with_article(kinds[0]) if len(kinds) == 1 else "a module"
     if units := marker(annotation, Units):
         return f"a number of {', '.join(units.allowed)}"
     if cls is Literal:
@@ -164,7 +173,7 @@ def _option_in_words(annotation: Any) -> str:
         return _SCALARS[cls]
     if cls is Path:
         return "a path"
-    return f"a {getattr(cls, '__name__', cls)}"
+    return with_article(str(getattr(cls, "__name__", cls)))
 
 
 def convert(value: Any, annotation: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from inspect import Parameter
 from typing import Annotated, Any
 
-from segue.config.annotations import convert
+from segue.config.annotations import convert, is_data, options
 from segue.config.catalog import KINDS
 from segue.config.nodes import KeyPath, Node, Problems
 from segue.config.signatures import Signature, signature_of
@@ -19,6 +19,9 @@ _ENGINE_KEYS: dict[str | None, dict[str, Any]] = {
     "task": {"loss_weights": dict[str, float | Annotated[Any, Component("schedule")]]}
 }
 """For each kind, the keys that the engine reads and the factory need not take, with their annotations."""
+
+_TESTED_PACKAGES = ("segue", "torch", "torchvision", "torchmetrics")
+"""Their factories pass `**kwargs` on as their source reads, so a near miss of a name is a typo."""
 
 CheckValue = Callable[[Node, Any, KeyPath, str | None], Any]
 """`Checker.check`, which takes a node, its annotation, its key path and the argument's name."""
@@ -63,13 +66,14 @@ class ArgumentChecker:
         self._take_engine_keys(spec, signature, written)
 
         parameters = {name: parameter for name, parameter in signature.parameters.items() if name not in injected}
+        refused = [key for key in written if key not in parameters and not _may_go_into_kwargs(key, spec, signature)]
+        for key in refused:
+            message = f"unknown argument {key!r} for {_label(spec)}.{suggest(key, parameters)}"
+            self.problems.add(written[key].origin, spec.path, message)
         for key, child in written.items():
-            goes_into_kwargs = signature.open and isinstance(key, str)
-            if key not in parameters and not goes_into_kwargs:
-                message = f"unknown argument {key!r} for {_label(spec)}.{suggest(key, parameters)}"
-                self.problems.add(child.origin, spec.path, message)
-        for key, child in written.items():
-            if key in parameters or signature.open:
+            if key in signature.forwarded and signature.handles_kwargs and not _is_tested_with(spec):
+                spec.arguments[key] = self._check_forwarded(child, parameters[key], (*spec.path, key))
+            elif key not in refused:
                 spec.arguments[key] = self._check_argument(child, parameters.get(key), (*spec.path, key))
 
         required = Signature(parameters).required
@@ -79,8 +83,7 @@ class ArgumentChecker:
             spec.bound = True
             # Segue also passes `rows` to a function that asks for it.
             unfilled = [name for name in unfilled if name not in call_arguments and name != "rows"]
-        misspelt = [str(key) for key in written if key not in parameters]
-        self._report_missing(spec, unfilled, misspelt)
+        self._report_missing(spec, unfilled, list(map(str, refused)))
         return spec
 
     def _take_engine_keys(self, spec: Spec, signature: Signature, written: dict[Any, Node]) -> None:
@@ -90,6 +93,16 @@ class ArgumentChecker:
                 child = written.pop(key)
                 if child.value is not None:
                     spec.extras[key] = self.check_value(child, annotation, (*spec.path, key), None)
+
+    def _check_forwarded(self, node: Node, parameter: Parameter, path: KeyPath) -> Any:
+        """The factory may convert the value before it passes it on, so one that misfits the annotation passes too."""
+        reported = self.problems.found
+        count_before = len(reported)
+        checked = self._check_argument(node, parameter, path)
+        if len(reported) == count_before or isinstance(node.value, dict):
+            return checked
+        del reported[count_before:]
+        return self._check_argument(node, None, path)
 
     def _check_argument(self, node: Node, parameter: Parameter | None, path: KeyPath) -> Any:
         """`parameter` is None for an argument that goes into `**kwargs`."""
@@ -125,6 +138,25 @@ def _label(spec: Spec) -> str:
     return spec.name or spec.factory.__name__
 
 
+def _package_of(spec: Spec) -> str:
+    return str(getattr(spec.receiver, "__module__", "")).partition(".")[0]
+
+
+def _is_tested_with(spec: Spec) -> bool:
+    return _package_of(spec) in _TESTED_PACKAGES
+
+
+def _may_go_into_kwargs(key: object, spec: Spec, signature: Signature) -> bool:
+    """Whether an argument that the signature does not name is left for the factory to take or refuse."""
+    if not isinstance(key, str):
+        return False
+    if signature.open:
+        return True
+    if _package_of(spec) == "segue" or (_is_tested_with(spec) and nearest(key, signature.parameters)):
+        return False
+    return signature.takes_kwargs
+
+
 def _injected_arguments(spec: Spec, signature: Signature) -> list[str]:
     """The arguments that Segue passes when it builds the spec, and that a config therefore cannot set."""
     if spec.kind not in KINDS or spec.partial:
@@ -143,7 +175,20 @@ def _call_arguments(spec: Spec, signature: Signature, unfilled: list[str]) -> li
     if spec.kind not in KINDS or isinstance(spec.factory, type) or spec.partial:
         return []
     count = KINDS[spec.kind].called_with
+    if spec.kind == "metric":
+        count = _count_metric_inputs(signature, unfilled) or count
     leading = list(signature.parameters)[:count]
     if len(leading) == count and unfilled[:count] == leading:
         return leading
     return []
+
+
+def _count_metric_inputs(signature: Signature, unfilled: list[str]) -> int:
+    """A metric takes as many outputs as `evaluate` returns. An argument annotated as plain data is a setting."""
+    count = 0
+    for name, parameter in signature.parameters.items():
+        is_setting = all(map(is_data, options(parameter.annotation)))
+        if name not in unfilled or is_setting or parameter.kind is Parameter.KEYWORD_ONLY:
+            break
+        count += 1
+    return count

@@ -2,15 +2,20 @@
 
 import copy
 from collections.abc import Callable
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
+from segue._utils.notices import warn
 from segue._utils.seeds import derive
 from segue.config.catalog import KINDS
 from segue.config.nodes import KeyPath, dotted
 from segue.config.signatures import call, signature_of
 from segue.config.spec import AsIs, Spec
-from segue.errors import ConfigError, describe
+from segue.errors import ConfigError, describe, suggest
+
+_TYPO = 0.8
+"""How alike two names have to be for one to look like a slip for the other."""
 
 
 class Builder:
@@ -59,7 +64,10 @@ class Builder:
 
     def _construct(self, spec: Spec, injected: dict[str, Any]) -> Any:
         configured = self.build(spec.arguments)
-        parameters = signature_of(spec.receiver).parameters
+        signature = signature_of(spec.receiver)
+        parameters = signature.parameters
+        unseen = [] if signature.open else [name for name in spec.arguments if name not in parameters]
+        label = spec.name or spec.factory.__name__
         accepted = {name: value for name, value in injected.items() if name in parameters}
         arguments = accepted | configured
         self.reseed(derive(self.seed, "build", dotted(spec.path)))
@@ -73,7 +81,13 @@ class Builder:
         except ConfigError:
             raise  # It comes from a deferred component inside this one, and already says where.
         except Exception as error:
-            label = spec.name or spec.factory.__name__
-            raise ConfigError(spec.origin.problem(spec.path, f"building {label} failed: {describe(error)}")) from error
+            reason = f"building {label} failed: {describe(error)}"
+            for name in unseen:
+                reason += f"\n{name!r} may be an unknown argument.{suggest(name, parameters)}"
+            raise ConfigError(spec.origin.problem(spec.path, reason)) from error
+        for name in unseen:
+            if not signature.handles_kwargs or get_close_matches(name, parameters.keys() - arguments, cutoff=_TYPO):
+                doubt = f"{label} took {name!r}, but its source shows no use for it.{suggest(name, parameters)}"
+                warn(spec.origin.problem(spec.path, doubt))
         self.built[spec.path] = product
         return product

@@ -59,6 +59,12 @@ KINDS = {
     "function": Kind("A collate function or any other helper", called_with=1),
 }
 
+
+def with_article(noun: str) -> str:
+    """`a model`, or `an optimizer`."""
+    return f"an {noun}" if noun[:1].lower() in "aeio" else f"a {noun}"
+
+
 PLUGINS = {
     "federation": "segue.federated.plugin:FederationPlugin",
     "lifelong": "segue.lifelong.plugin:LifelongPlugin",
@@ -179,7 +185,7 @@ BUILT_IN: dict[str, dict[str, str]] = {
         "polynomial": "segue.parts.schedules.curves:Polynomial",
         "cosine": "segue.parts.schedules.curves:Cosine",
         "cosine_restarts": "segue.parts.schedules.curves:CosineRestarts",
-        "one_cycle": "segue.parts.schedules.curves:OneCycle",
+        "one_cycle": "segue.parts.schedules.one_cycle:OneCycle",
         "warmup_stable_decay": "segue.parts.schedules.curves:WarmupStableDecay",
         "wsd": "segue.parts.schedules.curves:WarmupStableDecay",
         "chain": "segue.parts.schedules.curves:Chain",

@@ -81,7 +81,7 @@ class Checker:
                 self.problems.add(child.origin, path, f"unknown key {key!r}.{suggest(key, fields)}")
                 misspelt.append(str(key))
         for key, child in written_fields.items():
-            values[key] = self.check(child, fields[key].annotation, (*path, key), key)
+            values[key] = self._check_setting(child, fields[key].annotation, (*path, key))
         for name in signature.required:
             if name not in values:
                 values[name] = Broken
@@ -93,6 +93,16 @@ class Checker:
         if self.complete and len(self.problems.found) == problems_before and not _holds_broken(values):
             self._report_conflicts(section, node, path)
         return section
+
+    def _check_setting(self, node: Node, annotation: Any, path: KeyPath) -> Any:
+        checked = self.check(node, annotation, path, str(path[-1]))
+        items = checked if isinstance(checked, list) else [checked]
+        objects = [item for item in items if isinstance(item, AsIs)]
+        if objects and all(map(hints.is_read_by_segue, hints.options(annotation))):
+            return self.problems.add(
+                node.origin, path, f"expected {hints.in_words(annotation)}, not {objects[0].written}"
+            )
+        return checked
 
     def _report_conflicts(self, section: Section, node: Node, path: KeyPath) -> None:
         for dotted_key, reason in section.conflicts():

@@ -14,7 +14,7 @@ from importlib import metadata
 from types import ModuleType
 from typing import Any, TypeVar
 
-from segue.config.catalog import BUILT_IN, KINDS, LIBRARIES
+from segue.config.catalog import BUILT_IN, KINDS, LIBRARIES, with_article
 from segue.errors import nearest, suggest
 
 Key = str | type
@@ -159,7 +159,7 @@ def explain_miss(kinds: list[str], name: str) -> str:
     """The message for a name that none of these kinds has."""
     label = kinds[0] if len(kinds) == 1 else "component"
     if other_kinds := [kind for kind in KINDS if kind not in kinds and name in names(kind)]:
-        return f"{name!r} is a {other_kinds[0]}, but a {label} is expected here."
+        return f"{name!r} is {with_article(other_kinds[0])}, but {with_article(label)} is expected here."
     known: list[str] = []
     for kind in kinds:
         known += map(_snake_case, library(kind))

@@ -158,7 +158,9 @@ class LayerDecay(Section):
     """The `layer_decay` section."""
 
     rate: Share = key("Each layer's rate is this times the next one's")
-    layers: list[str] = key("Module patterns from the input up; each matching module is a layer")
+    layers: list[str] | list[str | list[str]] = key(
+        "Module patterns from the input up; each matching module is a layer, and so is a list of patterns"
+    )
 
 
 @dataclass(kw_only=True)

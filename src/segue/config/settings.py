@@ -61,6 +61,7 @@ class Settings(Section):
     average: Average | None = key("Keep an average of the weights", None)
     train_only: list[str] = key("Patterns for what trains; the rest is frozen", list)
     freeze: list[str] = key("Patterns for what does not train", list)
+    keep_training_mode: list[str] = key("Patterns for modules that stay in training mode although frozen", list)
     start_from: str | None = key(
         "In place of the stage before: an earlier one (`NAME`, `NAME:best`), a run, or `scratch`", None
     )

@@ -1,4 +1,7 @@
-"""What a factory accepts. The signature is the schema, and `**kwargs` is followed to where it goes."""
+"""What a factory accepts. The signature is the schema, and `**kwargs` is followed to where it goes.
+
+That following reads source, and can be wrong. It gives types, defaults and hints, but the factory has the last word.
+"""
 
 import ast
 import contextlib
@@ -24,6 +27,12 @@ class Signature:
     """Their annotations are resolved. An annotation that is missing or cannot be resolved is `Any`."""
     open: bool = False
     """Whether the factory takes further arguments whose names cannot be known."""
+    takes_kwargs: bool = False
+    """Whether it may take further arguments, even if its source shows no use for any."""
+    forwarded: frozenset[str] = frozenset()
+    """The parameters that were found by following `**kwargs`."""
+    handles_kwargs: bool = False
+    """Whether anything on their way does more with `**kwargs` than to pass them on."""
 
     @property
     def required(self) -> list[str]:
@@ -89,17 +98,30 @@ def _read(factory: Any, start: type | None = None, forwards: int = 0) -> Signatu
             kwargs_name = parameter.name
         else:
             parameters[parameter.name] = parameter.replace(annotation=_resolve_annotation(parameter, namespace))
+    is_decorated = _decorator_takes_kwargs(function)
     if kwargs_name is None:
-        return Signature(parameters)
+        return Signature(parameters, takes_kwargs=is_decorated, handles_kwargs=is_decorated)
 
-    forwarded = None
+    beyond = None
     if forwards < _MAX_FORWARDS:
-        forwarded = _follow_kwargs(original, kwargs_name, factory, owner, forwards)
-    if forwarded is None:
+        beyond = _follow_kwargs(original, kwargs_name, factory, owner, forwards)
+    if beyond is None:
         return Signature(parameters, open=True)
-    for name, parameter in forwarded.items():
-        parameters.setdefault(name, parameter)
-    return Signature(parameters)
+    forwarded = {name: parameter for name, parameter in beyond.parameters.items() if name not in parameters}
+    return Signature(
+        parameters | forwarded,
+        takes_kwargs=True,
+        forwarded=frozenset(forwarded),
+        handles_kwargs=is_decorated or beyond.handles_kwargs,
+    )
+
+
+def _decorator_takes_kwargs(function: Callable[..., Any]) -> bool:
+    """A decorator shows the signature of the function inside, but may take arguments of its own."""
+    if not inspect.isfunction(function) or not hasattr(function, "__wrapped__"):
+        return False
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    return any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
 
 
 _read_cached = lru_cache(maxsize=1024)(_read)
@@ -153,6 +175,7 @@ class _KwargsUses:
     """Expressions that may be keys of it, as in `kwargs.pop(key)`, `kwargs[key]` and `helper(kwargs, key)`."""
     refuses_leftovers: bool = False
     """The function has an `if kwargs:` that ends in a `raise`."""
+    mentions: int = 0
 
 
 def _find_uses(source: ast.AST, kwargs_name: str) -> _KwargsUses:
@@ -161,7 +184,9 @@ def _find_uses(source: ast.AST, kwargs_name: str) -> _KwargsUses:
 
     uses = _KwargsUses()
     for node in ast.walk(source):
-        if isinstance(node, ast.Call):
+        if is_kwargs(node):
+            uses.mentions += 1
+        elif isinstance(node, ast.Call):
             if any(keyword.arg is None and is_kwargs(keyword.value) for keyword in node.keywords):
                 uses.forwarding_calls.append(node)
             elif isinstance(node.func, ast.Attribute) and is_kwargs(node.func.value):
@@ -179,7 +204,7 @@ def _find_uses(source: ast.AST, kwargs_name: str) -> _KwargsUses:
 
 def _follow_kwargs(
     function: Any, kwargs_name: str, factory: Any, owner: type | None, forwards: int
-) -> dict[str, Parameter] | None:
+) -> Signature | None:
     """The arguments that a function's `**kwargs` can hold, read from its source. None if they cannot be known."""
     try:
         source = ast.parse(textwrap.dedent(inspect.getsource(function)))
@@ -193,15 +218,17 @@ def _follow_kwargs(
         return None
 
     accepted: dict[str, Parameter] = {}
+    is_handled = uses.mentions > len(uses.forwarding_calls)
     for forwarding_call in uses.forwarding_calls:
         callee = _callee_signature(forwarding_call.func, function, factory, owner, forwards + 1)
         if callee is None or callee.open:
             return None
         accepted |= _unfilled_parameters(forwarding_call, callee)
+        is_handled |= callee.handles_kwargs
     for key in uses.keys:
         if isinstance(key, ast.Constant) and isinstance(key.value, str) and key.value.isidentifier():
             accepted.setdefault(key.value, Parameter(key.value, Parameter.KEYWORD_ONLY, default=None, annotation=Any))
-    return accepted
+    return Signature(accepted, handles_kwargs=is_handled)
 
 
 def _callee_signature(

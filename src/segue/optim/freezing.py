@@ -1,8 +1,13 @@
 """What trains and what stays still."""
 
+from contextlib import ExitStack
+
 from torch import nn
 
-from segue._utils.patterns import covers, select
+from segue._utils.patterns import covers, modules_beneath, select
+
+_KEEPS_MODE = "_segue_keeps_training_mode"
+"""An attribute that marks a module for the length of a stage."""
 
 
 def train_only(task: nn.Module, patterns: list[str]) -> None:
@@ -26,6 +31,13 @@ def freeze(task: nn.Module, patterns: list[str]) -> None:
         parameter.requires_grad_(False)
 
 
+def keep_training_mode(task: nn.Module, patterns: list[str], cleanup: ExitStack) -> None:
+    """Until `cleanup` closes, these modules stay in training mode even if frozen, and their buffers count as moving."""
+    for module in modules_beneath(task, patterns):
+        vars(module)[_KEEPS_MODE] = True
+        cleanup.callback(vars(module).pop, _KEEPS_MODE, None)
+
+
 def frozen_modules(root: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     """The outermost modules that have parameters, none of which trains."""
     trains = [parameter.requires_grad for parameter in root.parameters()]
@@ -40,19 +52,24 @@ def frozen_modules(root: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
 def frozen_keys(task: nn.Module) -> set[str]:
     """The keys of the task's state that training leaves alone."""
     frozen_prefixes = tuple(f"{name}." for name in frozen_modules(task))
+    keeping = {name for name, module in task.named_modules(remove_duplicate=False) if _KEEPS_MODE in vars(module)}
     keys = set()
     for key, value in task.state_dict(keep_vars=True).items():
         is_frozen_parameter = isinstance(value, nn.Parameter) and not value.requires_grad
-        if is_frozen_parameter or key.startswith(frozen_prefixes):
+        keeps_still = key.startswith(frozen_prefixes) and key.rpartition(".")[0] not in keeping
+        if is_frozen_parameter or keeps_still:
             keys.add(key)
     return keys
 
 
 def set_training_mode(task: nn.Module) -> None:
-    """Frozen modules stay in evaluation mode, so that their statistics keep still."""
+    """Frozen modules stay in evaluation mode, so that their statistics keep still, unless they are marked."""
     task.train()
+    kept_modes = {module: module.training for module in task.modules() if _KEEPS_MODE in vars(module)}
     for module in frozen_modules(task).values():
         module.eval()
         for inner in module.modules():
             if isinstance(inner, nn.RNNBase):
                 inner.train()  # cuDNN passes gradients through an RNN only in training mode.
+    for module, training in kept_modes.items():
+        module.training = training

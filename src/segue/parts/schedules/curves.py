@@ -217,35 +217,6 @@ class MultiStep(Schedule):
 
 
 @dataclass(kw_only=True)
-class OneCycle(Schedule):
-    """Cosines from `start` up to 1 over the warm-up, then down to `end`: the rate of torch's OneCycleLR.
-
-    Args:
-        warmup: How long the rise takes.
-        start: The value at the first step.
-        end: The value at the last step.
-        warmup_from: Takes the place of `start`, if given.
-        scale: Multiplies the whole schedule.
-
-    Example:
-        schedule: {type: one_cycle, warmup: 25%}
-    """
-
-    warmup: Position | None = toolkit.duration("30%")
-    start: NonNegativeFloat = 0.04
-    end: NonNegativeFloat = 4e-6
-
-    def __call__(self, at: Progress) -> float:
-        peak_step = max(at.clock.steps(self.warmup or 0) - 1, 0)
-        if at.step < peak_step:
-            start = self.start if self.warmup_from is None else self.warmup_from
-            return self.scale * _interpolate_cosine(start, 1, at.step / peak_step)
-        last_step = at.clock.total - 1
-        share = (at.step - peak_step) / max(last_step - peak_step, 1)
-        return self.scale * _interpolate_cosine(1, self.end, share)
-
-
-@dataclass(kw_only=True)
 class WarmupStableDecay(Schedule):
     """Flat after the warm-up, then a straight line to `end` over the last `decay`.
 
