@@ -1,5 +1,7 @@
 """A stage whose model wraps or unwraps the earlier stage's."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 from helpers import refusal, weights
@@ -66,6 +68,14 @@ def with_pruning(model):
 
 def renamed(model):
     return nn.Sequential(*[part for layer in model for part in (nn.Identity(),) * 3 + (layer,)])
+
+
+def named_layers():
+    return nn.Sequential(OrderedDict(stem=nn.Linear(4, 4), body=square_layers(2), fc=nn.Linear(4, 4)))
+
+
+def all_but_the_head(model):
+    return nn.Sequential(*list(model.children())[:-1])
 
 
 def wrapped(wrapper, model=None, **arguments):
@@ -145,6 +155,12 @@ def test_a_head_is_added(count, capsys):
 def test_a_head_is_dropped(capsys):
     seen = train(wrapped(with_head), PLAIN)
     torch.testing.assert_close(seen.first["b"], seen.models["a"][0](INPUTS))
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_sequential_of_the_models_children(capsys):
+    seen = train({"type": named_layers}, wrapped(all_but_the_head, {"type": named_layers}))
+    torch.testing.assert_close(seen.first["b"], seen.models["a"][:-1](INPUTS))
     assert "warning" not in capsys.readouterr().err
 
 

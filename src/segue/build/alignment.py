@@ -1,7 +1,8 @@
 """Finding where an earlier stage's layers lie in a task that wraps or unwraps them.
 
 A wrapper only adds levels to the tree of modules. So two trees are laid over each other name by name, and at any point
-a level of either may be skipped, if most of the other tree's layers then find one of their own shape.
+a level of either may be skipped, if most of the other tree's layers then find one of their own shape. A Sequential
+that is made of a model's children has lost their names, and is laid over the model in order.
 """
 
 from collections.abc import Collection, Mapping
@@ -40,6 +41,12 @@ class _Overlay:
     def rank(self) -> tuple[int, int, int]:
         return self.fitting, self.confirmed, -self.skips
 
+    def add(self, inner: "_Overlay") -> None:
+        self.pairs += inner.pairs
+        self.fitting += inner.fitting
+        self.confirmed += inner.confirmed
+        self.skips += inner.skips
+
 
 def align(saved: Mapping[str, object], state: Mapping[str, object], same_modules: Collection[str]) -> dict[str, str]:
     """For each layer of the new state, the saved layer that it continues. It is empty if no layer has moved.
@@ -50,7 +57,8 @@ def align(saved: Mapping[str, object], state: Mapping[str, object], same_modules
     new = _tree(state)
     # Levels are skipped only within a network, since a student and its teacher are alike and yet not the same.
     overlay = _Aligner(same_modules).by_name(old, new)
-    if not overlay.skips:
+    # Unrelated networks have a few layers in common by chance.
+    if not overlay.skips or 2 * overlay.fitting < min(old.layer_count, new.layer_count):
         return {}
     return {new_layer.path: old_layer.path for old_layer, new_layer in overlay.pairs}
 
@@ -90,12 +98,20 @@ class _Aligner:
                 overlay.confirmed = is_same or all(are_equal(old.tensors[name], new.tensors[name]) for name in names)
         for name, child in old.children.items():
             if name in new.children:
-                inner = self._best(child, new.children[name])
-                overlay.pairs += inner.pairs
-                overlay.fitting += inner.fitting
-                overlay.confirmed += inner.confirmed
-                overlay.skips += inner.skips
+                overlay.add(self._best(child, new.children[name]))
         return overlay
+
+    def _in_order(self, old: _Node, new: _Node) -> _Overlay:
+        """Empty unless one numbers its children and the other names them, and most layers then fit."""
+        if all(map(str.isdigit, old.children)) == all(map(str.isdigit, new.children)):
+            return _Overlay()
+        overlay = _Overlay(skips=1)
+        for old_child, new_child in zip(old.children.values(), new.children.values(), strict=False):
+            inner = self.by_name(old_child, new_child)
+            if not inner.fitting == old_child.layer_count == new_child.layer_count:
+                break
+            overlay.add(inner)
+        return overlay if overlay.fitting > max(old.layer_count / 2, 1) else _Overlay()
 
     def _find_best(self, old: _Node, new: _Node) -> _Overlay:
         direct = self.by_name(old, new)
@@ -103,6 +119,7 @@ class _Aligner:
             return direct
         skipping = [self._skip(old, child, _count_to_fit(old, new, child)) for child in new.children.values()]
         skipping += [self._skip(child, new, _count_to_fit(new, old, child)) for child in old.children.values()]
+        skipping.append(self._in_order(old, new))
         best_rank = max(overlay.rank for overlay in (direct, *skipping))
         rivals = [overlay for overlay in skipping if overlay.fitting and overlay.rank >= best_rank]
         if not rivals:

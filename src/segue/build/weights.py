@@ -65,23 +65,24 @@ def carry_weights(
     learnt = _learnt_keys(task)
 
     carried: set[str] = set()
-    in_part = set(converted)
+    # These are not loaded whole, and yet nothing that trained is lost with them.
+    accounted_for = set(converted)
     for layer, keys in _keys_by_layer(state).items():
         keys = [key for key in keys if key not in converted]
-        fits = all(key in saved and shape_of(saved[key]) == shape_of(state[key]) for key in keys)
+        fits = all(key in saved and not _differ_in_shape(saved[key], state[key]) for key in keys)
         # Class weights and a frozen teacher come from the spec, so what a new spec gives must not be overwritten.
         if not layer and rebuilt:
-            in_part.update(key for key in keys if key not in learnt)
+            accounted_for.update(key for key in keys if key not in learnt)
             keys = [key for key in keys if key in learnt]
         elif layer.partition(".")[0] in rebuilt and learnt.isdisjoint(keys):
-            in_part.update(keys)
+            accounted_for.update(keys)
             continue
         if fits:
             carried.update(keys)
         elif classes_grow and keys and all(_has_grown(saved.get(key), state[key], old_class_count) for key in keys):
             for key in keys:
                 state[key][:old_class_count] = saved[key]
-            in_part.update(keys)
+            accounted_for.update(keys)
             new_count = len(state[keys[0]])
             say(f"{layer} grows from {old_class_count} to {new_count} classes, and keeps the weights of the old ones.")
     loaded = {key: saved[key] for key in carried}
@@ -90,10 +91,8 @@ def carry_weights(
 
     if rebuilt or len(carried) < len(state):
         if not stage.settings.pretrained:
-            origins = {key: old_keys.get(converted.get(key, key), key) for key in carried | in_part}
-            reshaped = {
-                old_keys[key] for key in old_keys if key in state and shape_of(saved[key]) != shape_of(state[key])
-            }
+            origins = {key: old_keys.get(converted.get(key, key), key) for key in carried | accounted_for}
+            reshaped = {old_keys[key] for key in old_keys.keys() & state if _differ_in_shape(saved[key], state[key])}
             report_lost_weights(Handover(task, stored, origins, reshaped, change, checkpoint.stage_name))
         about_rebuilt = f"Rebuilt {', '.join(f'task.{name}' for name in rebuilt)}. " if rebuilt else ""
         origin = f"{checkpoint.stage_name} (step {checkpoint.step})"
@@ -206,6 +205,10 @@ def _keys_by_layer(state: Mapping[str, object]) -> dict[str, list[str]]:
     for key in state:
         layers.setdefault(key.rpartition(".")[0], []).append(key)
     return layers
+
+
+def _differ_in_shape(old: object, new: object) -> bool:
+    return shape_of(old) != shape_of(new)
 
 
 def _has_grown(old: object, new: Tensor, old_rows: int | None) -> bool:
