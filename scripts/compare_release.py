@@ -48,7 +48,7 @@ CASES = {
 }
 KILL_STEP = 4
 RESULTS = ("model.safetensors", "metrics.jsonl", "result.json")
-DIFFER_BY_NATURE = ("run.json", "timings.jsonl", ".lock", "manifest.json")
+DIFFER_BY_NATURE = ("run.json", "timings.jsonl", ".lock", "manifest.json", "warnings.json", "task.safetensors")
 """They hold times, or the checksum of a `state.json`, whose keys may come in another order."""
 
 

@@ -145,6 +145,15 @@ class Optimizer(Protocol):
     """Its class has this if it steps by each sample's own gradient, as in Opacus."""
 
 
+class Schedule(Protocol):
+    """A function of progress that multiplies a rate."""
+
+    momentum_at: Callable[[Any], float] | None = None
+    """The momentum, or first beta, that goes with the rate at this progress."""
+    cycle_momentum: bool | None = None
+    """Whether `momentum_at` is applied. None says that the user has not chosen, and brings a warning."""
+
+
 class Metric(Stateful, Protocol):
     """An object with `update`, `compute` and `reset`, or a function of a whole split's outputs."""
 

@@ -171,8 +171,8 @@ class Ordered(IterableDataset):
 
 def test_an_order_that_a_hook_sets_is_kept():
     dataset = Ordered()
-    settings = reading("", 2)
-    settings["data"]["train"]["dataset"] = settings["hooks"]["curriculum"] = dataset
+    settings = reading(dataset, 2)
+    settings["hooks"]["curriculum"] = dataset
     segue.train(settings, out="run")
     assert samples_seen("run") == [*range(6), *reversed(range(6))]
 
@@ -205,9 +205,7 @@ def archives(shuffle):
     "make", [Talkative, OnlyInWorkers, lambda: Numbers(order="fresh"), lambda: archives(False), lambda: archives(True)]
 )
 def test_two_workers_give_each_sample_of_a_stream_once(make):
-    settings = reading("", 8, data__train__workers=2)
-    settings["data"]["train"]["dataset"] = make()
-    segue.train(settings, out="run")
+    segue.train(reading(make(), 8, data__train__workers=2), out="run")
     assert sorted(samples_seen("run")) == list(range(48))
 
 

@@ -76,4 +76,4 @@ class Chatty(segue.Task):
 
 def test_a_term_without_a_gradient_gets_one_warning(capsys):
     segue.train(config(task={"type": "test_training.Chatty", "model": "parts.Net"}, length=3), out="run")
-    assert capsys.readouterr().err.count("'acc' has no gradient") == 1
+    assert capsys.readouterr().err.count("warning: the loss term 'acc' has no gradient") == 1

@@ -69,12 +69,14 @@ def test_closures_wrappers_and_counters_train_and_resume_as_by_hand(cls):
             loss.backward()
         return loss
 
-    for _ in range(5):
+    first_rate = optimizer.param_groups[0]["lr"]
+    for step in range(5):
+        optimizer.param_groups[0]["lr"] = first_rate * (1 - step / 5)
         closure()
         optimizer.step(closure)
 
     def settings():
-        return fitting(MODEL, plane(), 5, optimizer={"type": f"test_own_optimizers.{cls.__name__}"})
+        return fitting(MODEL, plane(), 5, optimizer=f"test_own_optimizers.{cls.__name__}", schedule="linear")
 
     segue.train(settings(), out="straight")
     torch.testing.assert_close(weights("straight"), dict(model.state_dict()))
@@ -129,7 +131,7 @@ def test_opacus_clears_its_own_gradients_and_needs_whole_batches():
         return base
 
     stopped_and_resumed(settings, 2)
-    wanted = by_hand(opacus.GradSampleModule(copy.deepcopy(MODEL)), plane(), make_optimizer=private)
+    wanted = by_hand(MODEL, plane(), make_optimizer=private, wrap=opacus.GradSampleModule)
     torch.testing.assert_close(weights("resumed"), dict(wanted.state_dict()))
     assert "whole batch in one pass" in refusal(settings(data__train__micro_batch_size=6))
 

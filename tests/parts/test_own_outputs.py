@@ -47,6 +47,13 @@ def test_a_column_of_outputs_is_matched_with_a_row_of_targets(loss, dtype):
     torch.testing.assert_close(weights("run"), dict(by_hand(model, plane(), loss=absolute_error).state_dict()))
 
 
+@pytest.mark.parametrize("width", [2, 3, 8])
+def test_rows_of_any_width_are_matched(width):
+    rows = torch.rand(6, width)
+    result = scored(passing_on(width, nn.Unflatten(1, (1, width))), rows, rows, nn.MSELoss(), task="supervised")
+    assert result.metrics["val/loss"] == 0
+
+
 class Careless(segue.Task):
     def __init__(self, how: str):
         super().__init__()

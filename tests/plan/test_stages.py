@@ -168,7 +168,7 @@ def test_an_amended_stage_is_never_reused_as_the_clean_one(capsys):
     ("stage", "message"),
     [
         ({"freeze": ["model.nothing"]}, "matches no parameter"),
-        ({"task": {"model": {"num_classes": 2}}}, "out of bounds"),
+        ({"task": {"model": {"num_classes": 2}}}, "a target is the class 2"),
         (
             {
                 "task": {"model": {"type": "torch.nn.Linear", "in_features": 9, "out_features": 3}},

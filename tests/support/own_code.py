@@ -42,12 +42,14 @@ def samples_seen(out):
 def reading(dataset, steps, batch_size=6, **changes):
     base = {
         "task": "own_code.Anything",
-        "data": {"train": {"dataset": dataset, "batch_size": batch_size}},
+        "data": {"train": {"batch_size": batch_size}},
         "optimizer": "sgd",
         "length": steps,
         "hooks": {"keep": "own_code.KeepBatches"},
     }
-    return merged(base, changes)
+    settings = merged(base, changes)
+    settings["data"]["train"]["dataset"] = dataset
+    return settings
 
 
 def fitting(model, dataset, steps=4, loss=None, task="supervised", **changes):
@@ -75,9 +77,11 @@ def fixed(make):
     return make()
 
 
-def by_hand(model, dataset, steps=4, make_optimizer=None, loss=nn.functional.mse_loss, before_step=None):
+def by_hand(
+    model, dataset, steps=4, make_optimizer=None, loss=nn.functional.mse_loss, before_step=None, wrap=nn.Module.train
+):
     """The trained copy of the model. `before_step` gets that copy."""
-    model = copy.deepcopy(model)
+    model = wrap(copy.deepcopy(model))
     optimizer = make_optimizer(model.parameters()) if make_optimizer else torch.optim.SGD(model.parameters(), 0.1)
     inputs, targets = dataset.tensors
     for _ in range(steps):

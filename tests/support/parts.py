@@ -230,12 +230,17 @@ class Forgetful:
     on_step_end = Nudge.on_step_end
 
 
-class OwnGenerator:
-    def __init__(self, seed: int | None = 0):
-        self.generator = np.random.default_rng(seed)
+class Drifting:
+    def __init__(self):
+        self.shift = 0.0
 
     def __call__(self, x):
-        return x + float(self.generator.normal())
+        self.shift += 0.01
+        return x + self.shift
+
+
+def unseeded_noise(x):
+    return x + float(np.random.default_rng().normal())
 
 
 class CountingNet(Net):

@@ -10,10 +10,10 @@ def test_verify_passes_an_exact_config(cli):
     ("override", "expected"),
     [
         (
-            "data.train.transforms=[parts.OwnGenerator]",
-            ["data.train.transforms.0 diverged first, in step 4", ".0.generator"],
+            "data.train.transforms=[parts.Drifting]",
+            ["data.train.transforms.0 diverged first, in step 4", ".0.shift"],
         ),
-        ("data.train.transforms=[{type: parts.OwnGenerator, seed: null}]", ["before any stop"]),
+        ("data.train.transforms=[parts.unseeded_noise]", ["before any stop"]),
         ("hooks.mine=parts.Forgetful", ["hooks.mine diverged first", "hooks.mine.calls", "state_dict"]),
         ("task.model=parts.CountingNet", ["task.model diverged first", "task.model.calls", "register_buffer"]),
     ],

@@ -12,7 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
@@ -29,10 +29,13 @@ class OpenFile(NamedTuple):
     position: int
 
 
-def in_copies(functions: Sequence[Callable[[], T]], seconds: float) -> list[T | None]:
-    """Call each function in a copy of its own, side by side. None stands for a call that failed or took too long."""
+def in_copies(functions: Sequence[Callable[[], T]], seconds: float, may_write: bool = False) -> list[T | None]:
+    """Call each function in a copy of its own, side by side. None stands for a call that failed or took too long.
+
+    Unless it `may_write`, a copy fails when it opens a file for writing. Cut short, it could leave half a file.
+    """
     deadline = time.monotonic() + seconds
-    children = [_start_copy(function) for function in functions]
+    children = [_start_copy(function, may_write) for function in functions]
     try:
         messages = [_read_until(pipe, deadline) for _, pipe in children]
     finally:
@@ -46,7 +49,7 @@ def in_copies(functions: Sequence[Callable[[], T]], seconds: float) -> list[T | 
 def in_copies_or_here(functions: Sequence[Callable[[], T]], seconds: float) -> list[T | None]:
     """For questions that must be answered on every system. Where forking is unsafe, the functions run here."""
     if CAN_FORK:
-        return in_copies(functions, seconds)
+        return in_copies(functions, seconds, may_write=True)
     results: list[T | None] = [None] * len(functions)
     for number, function in enumerate(functions):
         with suppress(Exception):
@@ -85,7 +88,7 @@ def _descriptors() -> list[int]:
     return [number for number in numbers if number >= _FIRST_AFTER_STDERR]
 
 
-def _start_copy(function: Callable[[], object]) -> tuple[int, int]:
+def _start_copy(function: Callable[[], object], may_write: bool) -> tuple[int, int]:
     """Returns the process, and the pipe on which its result comes."""
     files = open_files()
     reading_end, writing_end = os.pipe()
@@ -94,17 +97,19 @@ def _start_copy(function: Callable[[], object]) -> tuple[int, int]:
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         child = os.fork()
     if child == 0:
-        _run_as_copy(function, files, writing_end)
+        _run_as_copy(function, files, writing_end, may_write)
     if collects_garbage:
         gc.enable()
     os.close(writing_end)
     return child, reading_end
 
 
-def _run_as_copy(function: Callable[[], object], files: list[OpenFile], pipe: int) -> NoReturn:
+def _run_as_copy(function: Callable[[], object], files: list[OpenFile], pipe: int, may_write: bool) -> NoReturn:
     try:
         reopen(files)
         _cut_off_outside(pipe)
+        if not may_write:
+            sys.addaudithook(_refuse_writing)
         torch.set_num_threads(1)  # The thread pool does not survive a fork.
         message = pickle.dumps(function())
         with open(pipe, "wb") as stream:
@@ -123,6 +128,13 @@ def _cut_off_outside(result_pipe: int) -> None:
             if not is_kept and not stat.S_ISDIR(os.fstat(descriptor).st_mode):
                 os.dup2(nowhere, descriptor)
     sys.stdout = sys.stderr = open(nowhere, "w")  # noqa: SIM115
+
+
+def _refuse_writing(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open":
+        path, _, flags = arguments
+        if flags & os.O_ACCMODE != os.O_RDONLY and not isinstance(path, int) and path != os.devnull:
+            raise PermissionError(f"a trial does not write to {path}")
 
 
 def _read_until(pipe: int, deadline: float) -> bytes | None:

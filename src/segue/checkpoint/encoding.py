@@ -141,7 +141,7 @@ def decode(value: Json, tensor_at: Callable[[str, bool], Tensor], files: Mapping
         case "coo":
             return _sparse(*content)
         case "complex":
-            return torch.view_as_complex(content)
+            return torch.view_as_complex(content.clone())  # In a mapped file it may not be aligned.
         case "array":
             key, dtype, shape = content
             array = np.frombuffer(tensor_at(key, False).numpy().tobytes(), dtype=dtype).copy()

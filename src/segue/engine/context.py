@@ -119,7 +119,8 @@ class Context:
         if isinstance(value, Tensor) and value.numel() != 1:
             raise InputError(f"ctx.log({name!r}, ...) takes one number, not a tensor of shape {tuple(value.shape)}")
         if name.removeprefix(f"{self.split}/").partition("/")[0] == "loss":
-            raise InputError(f"ctx.log({name!r}, ...): the losses that the task returns are logged under this name")
+            reason = "the losses that the task returns are logged under this name; choose another"
+            raise InputError(f"ctx.log({name!r}, ...): {reason}")
         self._engine.meter.add(self.step, name, value, count)
 
     def log_image(self, name: str, image: Tensor | Image.Image) -> None:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor, nn
@@ -55,11 +57,15 @@ def terms_that_depend_on_the_cut(ctx: Context, seconds: float) -> list[str]:
     compare = partial(_compare_with_halves, ctx, micro_batches[0])
     if ctx.device.type == "cpu" and forks.CAN_FORK:
         return forks.in_copies([compare], seconds)[0] or []
+    stage_folder = ctx.out
     try:
-        with preserved(), _attributes_kept(ctx.task):
+        with preserved(), _attributes_kept(ctx.task), TemporaryDirectory() as scratch:
+            ctx.out = Path(scratch)
             return compare()
     except Exception:
         return []  # The real step shows what is wrong, unless it was only the cut into halves.
+    finally:
+        ctx.out = stage_folder
 
 
 @torch.no_grad()

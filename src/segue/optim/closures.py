@@ -40,7 +40,7 @@ def step_or_learn_of_closure(managed: ManagedOptimizer) -> bool:
     try:
         managed.optimizer.step()
     except (TypeError, AttributeError, AssertionError, ValueError, RuntimeError):
-        managed.optimizer.state.clear()
+        managed.reset()
         managed.load_state_dict(state, moments_only=False)
         for parameter, weight, gradient in zip(parameters, weights, gradients, strict=True):
             parameter.data.copy_(weight)

@@ -2,6 +2,9 @@
 
 import copy
 import inspect
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -75,7 +78,8 @@ class ManagedOptimizer:
             if lost and not moments_only:
                 warn(f"the optimizer's state starts afresh for {', '.join(lost[:5])}, whose shape has changed")
         else:
-            self.optimizer.load_state_dict(saved["other"])
+            with _keeping_group_objects(self.optimizer):
+                self.optimizer.load_state_dict(saved["other"])
             restored = list(shapes)
         if self._extra_state and has_same_parameters:
             self._extra_state.load_state_dict(saved.get("extra", {}))
@@ -102,7 +106,8 @@ class ManagedOptimizer:
         groups = self.optimizer.state_dict()["param_groups"]
         if not moments_only:
             self._restore_settings(groups, saved["groups"])
-        self.optimizer.load_state_dict(saved["other"] | {"state": state, "param_groups": groups})
+        with _keeping_group_objects(self.optimizer):
+            self.optimizer.load_state_dict(saved["other"] | {"state": state, "param_groups": groups})
 
         for name, entries in moments.items():
             parameter = self._task_parameters[name]
@@ -132,6 +137,20 @@ def _needs_closure(optimizer: torch.optim.Optimizer, is_torchs: bool) -> bool | 
     if closure is not None and closure.default is inspect.Parameter.empty:
         return True
     return False if closure is None or is_torchs else None
+
+
+@contextmanager
+def _keeping_group_objects(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Loading makes new groups. An optimizer inside this one may share the old ones, and would miss every schedule."""
+    inner_optimizers = [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
+    groups = optimizer.param_groups
+    sharing = [inner for inner in inner_optimizers if all(map(operator.is_, inner.param_groups, groups))]
+    sharing_state = [inner for inner in inner_optimizers if inner.state is optimizer.state]
+    yield
+    for inner in sharing:
+        inner.param_groups = optimizer.param_groups
+    for inner in sharing_state:
+        inner.state = optimizer.state
 
 
 def _has_usual_form(state: State, parameter_count: int) -> bool:

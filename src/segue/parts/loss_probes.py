@@ -49,8 +49,8 @@ class LossProbe:
         self._shape = (_ROWS, *outputs.shape[1:])
         rows = torch.arange(_ROWS).unsqueeze(1)
         places = torch.arange(math.prod(outputs.shape[1:]))
-        self._is_true = ((rows >= _ROWS // 2) ^ (places % 2 == 1)).reshape(self._shape)
-        self._unsure = (0.15 + 0.2 * rows + 0.03 * (places % 3)).reshape(self._shape)
+        self._is_true = ((rows >= _ROWS // 2) ^ (places % 3 == 2)).reshape(self._shape)
+        self._unsure = (0.15 + 0.2 * rows * (places % 3 < 2) + 0.03 * (places % 3)).reshape(self._shape)
         self._targets = self._is_true.to(targets.dtype).reshape(_ROWS, *targets.shape[1:])
         self.fit = TargetFit()
         if outputs.shape != targets.shape or self._dtype != targets.dtype:

@@ -122,7 +122,7 @@ class Supervised(Task):
         if outputs is None:
             raise InputError("the model returned None")
         self._move_bound_tensors(targets)
-        if self._fits is None:
+        if self._fits is None and not any(tensor.is_meta for tensor in toolkit.tensors(targets)):
             self._inspect(outputs, targets)
         terms = {}
         for name, loss in self.terms.items():

@@ -74,7 +74,7 @@ def _check_lengths_agree(stage: Stage, data: StageData, group: Group) -> None:
 
 def _check_class_numbers(path: KeyPath, dataset: wrappers.AnyDataset, trained: list[str] | None) -> None:
     numbers = {name: number for number, name in reversed(list(enumerate(trained or ())))}
-    for member in wrappers.members(dataset):
+    for member in (dataset, *wrappers.members(dataset)):
         names = datasets.classes_of(member) or []
         for number, name in enumerate(names):
             is_the_same = trained is not None and trained[number : number + 1] == [name]

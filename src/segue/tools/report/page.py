@@ -41,6 +41,8 @@ class _RunSection:
     timed: bool
     pictures: list[tuple[str, str]]
     config: str
+    warnings: list[str]
+    findings: dict[str, object]
 
 
 def write_report(addresses: list[str], out: Path | None) -> Path:
@@ -132,6 +134,8 @@ def _run_section(run: History, index: int) -> _RunSection:
         timed=bool(timings),
         pictures=pictures,
         config=to_yaml(run.folder.config()),
+        warnings=run.folder.warnings(),
+        findings=run.folder.result(last_stage).get("findings", {}),
     )
 
 

@@ -13,12 +13,14 @@ _MOST_BYTES = 2**24
 _MOST_ITEMS = 10_000
 
 
-def attribute_digests(component: object) -> dict[str, int]:
+def attribute_digests(component: object, with_generators: bool) -> dict[str, int]:
     """Those of a module leave out its parameters and its children."""
     attributes = dict(getattr(component, "__dict__", {}))
     if isinstance(component, nn.Module):
         attributes |= dict(component.named_buffers(recurse=False))
     names = [name for name in attributes if name not in _ATTRIBUTES_OF_EVERY_MODULE]
+    if not with_generators:
+        names = [name for name in names if not isinstance(attributes[name], generators.Generator)]
     return {name: _attribute_digest(attributes[name]) for name in names}
 
 

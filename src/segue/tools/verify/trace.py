@@ -80,7 +80,9 @@ class Trace:
         for path, component in self._components().items():
             is_users = not type(component).__module__.startswith(("torch", "segue."))
             if is_users and not protocols.ask(protocols.Hook, component).watches_only:
-                digests |= {f"{path}.{name}": value for name, value in attribute_digests(component).items()}
+                is_seeded_by_segue = path.startswith("data.")
+                own = attribute_digests(component, with_generators=not is_seeded_by_segue)
+                digests |= {f"{path}.{name}": value for name, value in own.items()}
         return digests
 
     def _components(self) -> dict[str, object]:
