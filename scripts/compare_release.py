@@ -48,8 +48,10 @@ CASES = {
 }
 KILL_STEP = 4
 RESULTS = ("model.safetensors", "metrics.jsonl", "result.json")
-DIFFER_BY_NATURE = ("run.json", "timings.jsonl", ".lock", "manifest.json", "warnings.json", "task.safetensors")
+DIFFER_BY_NATURE = ("run.json", "timings.jsonl", ".lock", "manifest.json")
 """They hold times, or the checksum of a `state.json`, whose keys may come in another order."""
+ADDED_SINCE = ("warnings.json", "task.safetensors", "findings")
+"""Files and JSON keys that the release does not write."""
 
 
 def run_command(arguments: list[str], environment: dict[str, str], output: Path) -> None:
@@ -109,11 +111,16 @@ def work(version: str, scratch: Path, names: list[str]) -> None:
 def contents(run: Path) -> dict[str, object]:
     found: dict[str, object] = {}
     for path in run.rglob("*"):
-        if path.is_file() and path.name not in DIFFER_BY_NATURE:
+        if path.is_file() and path.name not in DIFFER_BY_NATURE + ADDED_SINCE:
             # The release writes the keys of some mappings in the order of a set.
             is_json = path.suffix == ".json"
-            found[str(path.relative_to(run))] = json.loads(path.read_text()) if is_json else path.read_bytes()
+            content = json.loads(path.read_text(), object_hook=without_additions) if is_json else path.read_bytes()
+            found[str(path.relative_to(run))] = content
     return found
+
+
+def without_additions(entries: dict[str, object]) -> dict[str, object]:
+    return {key: value for key, value in entries.items() if key not in ADDED_SINCE}
 
 
 def differences(folder: Path) -> list[str]:

@@ -22,7 +22,7 @@ def blocks(page):
     [page for page in PAGES if {"yaml", "python", "console"} & {block[0] for block in blocks(page)}],
     ids=lambda page: page.stem,
 )
-def test_the_examples_run(page):
+def test_the_examples_run(page, capsys):
     for language, name, content in blocks(page):
         if name:
             write(name, content)
@@ -34,6 +34,7 @@ def test_the_examples_run(page):
             for line in content.splitlines():
                 assert line.startswith("$ segue ")
                 assert not app(shlex.split(line, comments=True)[2:], standalone_mode=False)
+    assert not re.findall(r"^warning: .*", capsys.readouterr().err, re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

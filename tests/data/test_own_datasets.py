@@ -158,6 +158,20 @@ def test_a_shuffle_in_place_resumes_in_a_later_pass(cls, as_array):
     assert seen == samples_seen("straight") and sorted(seen[48:]) == list(range(24)) and seen[:24] != seen[24:48]
 
 
+class HeldOut(IterableDataset):
+    def __init__(self):
+        self.generator = random.Random()
+
+    def __iter__(self):
+        self.generator.seed(4)
+        return (number for number in range(40) if self.generator.random() < 0.5)
+
+
+def test_a_stream_that_seeds_its_own_generator_keeps_its_samples():
+    segue.train(reading(HeldOut(), 2), out="run")
+    assert samples_seen("run") == list(HeldOut())[:12]
+
+
 class Ordered(IterableDataset):
     def __init__(self):
         self.numbers = list(range(6))

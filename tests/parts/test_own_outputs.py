@@ -38,13 +38,25 @@ def squeezing_error(outputs, targets):
     return (outputs.squeeze(1) - targets).abs().mean()
 
 
-@pytest.mark.parametrize("loss", [nn.L1Loss(), absolute_error, squeezing_error])
+@pytest.mark.parametrize("loss", [nn.L1Loss(), functional.l1_loss, squeezing_error])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_column_of_outputs_is_matched_with_a_row_of_targets(loss, dtype):
     model = fixed(lambda: nn.Linear(3, 1))
     inputs, targets = plane().tensors
     assert not warnings_of(fitting(model, TensorDataset(inputs, targets[:, 0].to(dtype)), loss=loss))
     torch.testing.assert_close(weights("run"), dict(by_hand(model, plane(), loss=absolute_error).state_dict()))
+
+
+def test_a_loss_of_ones_own_that_broadcasts_is_named_and_its_state_is_untouched():
+    calls = []
+
+    def counting(outputs, targets):
+        calls.append(len(outputs))
+        return absolute_error(outputs, targets)
+
+    inputs, targets = plane().tensors
+    said = warnings_of(fitting(nn.Linear(3, 1), TensorDataset(inputs, targets[:, 0]), loss=counting))
+    assert "shapes (12, 1) and (12,) broadcast" in said and calls == [12] * 4
 
 
 @pytest.mark.parametrize("width", [2, 3, 8])
@@ -90,6 +102,7 @@ def dice(probabilities, targets):
         (nn.Sigmoid(), nn.BCELoss(), "probabilities"),
         (nn.Sigmoid(), nn.MSELoss(), "probabilities"),
         (nn.Sigmoid(), dice, "probabilities"),
+        (nn.Sigmoid(), lambda p, y: functional.binary_cross_entropy(p.clamp(1e-7, 1 - 1e-7), y), "probabilities"),
     ],
 )
 def test_one_score_is_read_as_its_loss_reads_it(last, loss, meaning):

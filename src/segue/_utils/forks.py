@@ -47,10 +47,12 @@ def in_copies(functions: Sequence[Callable[[], T]], seconds: float, may_write: b
 
 
 def in_copies_or_here(functions: Sequence[Callable[[], T]], seconds: float) -> list[T | None]:
-    """For questions that must be answered on every system. Where forking is unsafe, the functions run here."""
-    if CAN_FORK:
-        return in_copies(functions, seconds, may_write=True)
+    """For questions that must be answered in any case. The functions run here if none of them works in a copy."""
     results: list[T | None] = [None] * len(functions)
+    if CAN_FORK:
+        results = in_copies(functions, seconds, may_write=True)
+    if any(result is not None for result in results):
+        return results
     for number, function in enumerate(functions):
         with suppress(Exception):
             results[number] = function()

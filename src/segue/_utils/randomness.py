@@ -5,12 +5,16 @@ import random
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 
 from segue._utils.notices import say
 
+Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
+
+_GLOBAL_GENERATORS = (np.random.normal.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _in_use = threading.RLock()
 
 
@@ -73,3 +77,24 @@ def _restoring() -> Iterator[None]:
             torch.mps.set_rng_state(mps_state)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def state_of(generator: Generator) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def is_own_generator(value: object) -> TypeGuard[Generator]:
+    if not isinstance(value, Generator) or isinstance(value, random.SystemRandom):
+        return False
+    return not any(value is generator for generator in _GLOBAL_GENERATORS)
+
+
+def set_state(generator: Generator, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)

@@ -12,6 +12,7 @@ from torch import Tensor
 Route = tuple[Any, ...]
 """The attribute names, keys and indices that lead from one object to another."""
 
+_CONTAINERS = (list, tuple)
 _MOST_OBJECTS = 20_000
 _MOST_ITEMS = 200
 """A longer container holds samples, and is not looked into."""
@@ -23,11 +24,13 @@ def reachable(root: object) -> Iterator[tuple[Route, object]]:
     waiting: deque[tuple[Route, object]] = deque([((), root)])
     while waiting and len(seen) < _MOST_OBJECTS:
         route, value = waiting.popleft()
+        try:
+            children = [] if route and inspect.ismodule(value) else _children(value)
+        except Exception:
+            continue  # It is a proxy for something that is not there.
         yield route, value
-        if route and inspect.ismodule(value):
-            continue
-        for key, child in _children(value):
-            if id(child) not in seen and not isinstance(child, str | bytes | int | float | type | Tensor):
+        for key, child in children:
+            if id(child) not in seen and not issubclass(type(child), str | bytes | int | float | type | Tensor):
                 seen.add(id(child))
                 waiting.append(((*route, key), child))
 
@@ -36,9 +39,6 @@ def follow(root: Any, route: Route) -> Any:
     for key in route:
         root = root[key] if type(root) in _CONTAINERS or isinstance(root, dict) else getattr(root, key)
     return root
-
-
-_CONTAINERS = (list, tuple)
 
 
 def _children(value: Any) -> list[tuple[Any, object]]:

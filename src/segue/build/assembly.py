@@ -233,8 +233,10 @@ class Assembly:
             return
         if self.options.precision == "fp32":
             make_full_precision(task)
-            for network in task.children():
-                self.cleanup.enter_context(network.register_forward_pre_hook(_inputs_in_full_precision))
+            # The data, or the model itself, may still cast to 16 bits.
+            layers = [module for module in task.modules() if list(module.parameters(recurse=False))]
+            for module in {*task.children(), *layers}:
+                module.register_forward_pre_hook(_inputs_in_full_precision)
             say("The task's weights of 16 bits are converted to fp32, which is the run's precision.")
         else:
             warn("the task trains weights of 16 bits, in which small updates round to nothing. Build them in fp32")
@@ -245,7 +247,7 @@ class Assembly:
         return RuntimeBuilder(self.stage, self.builder, options.device, options.precision, options.topology.model)
 
 
-def _inputs_in_full_precision(network: nn.Module, inputs: tuple[object, ...]) -> tuple[object, ...]:
+def _inputs_in_full_precision(module: nn.Module, inputs: tuple[object, ...]) -> tuple[object, ...]:
     return trees.map_tensors(out_of_half_precision, inputs)
 
 

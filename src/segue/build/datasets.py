@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from segue._utils import forks
+from segue._utils import forks, reach
 from segue._utils.randomness import global_state, reseed
 from segue.config import sections
 from segue.config.building import Builder
@@ -108,7 +108,8 @@ def _add_split(stage: Stage, path: KeyPath, data: StageData, recorded_facts: dic
         comparisons = [partial(count_overlap, data.datasets[train_path], option, False) for option in (dataset, alike)]
         apart, together = forks.in_copies_or_here(comparisons, _SECONDS_TO_COMPARE)
         product = dataset.dataset if split.subset is not None and isinstance(dataset, Subset) else dataset
-        if apart and together and not together.shared and (apart.shared or isinstance(product, Subset)):
+        holds_subset = any(isinstance(part, Subset) for _, part in reach.reachable(product))
+        if apart and together and not together.shared and (apart.shared or holds_subset):
             data.datasets[path] = alike
             data.facts.setdefault(SEEDED_AS_TRAINING, []).append(dotted(path))
 

@@ -26,8 +26,8 @@ from segue.data.transforms import WrappedTransform
 from segue.data.wrappers import AnyDataset
 from segue.errors import InputError
 
-KnownGenerators = dict[str, tuple[list[Route], list[Route]]]
-"""By split, the routes to the generators for samples and for batches. It spares a search when a split is reopened."""
+KnownGenerators = dict[str, tuple[list[Route], list[Route], list[Route]]]
+"""By split, the routes to the generators for samples, passes and batches. A reopened split needs no search."""
 
 _SAMPLES_TO_TRY = 16
 
@@ -84,22 +84,32 @@ def _attach_generators(pipeline: Pipeline, dataset: AnyDataset, known: KnownGene
         "collate": pipeline.collate,
     }
     for_batches: generators.Components = {"transforms": [wrapped.transform for wrapped in pipeline.batch_transforms]}
+    is_iterable = datasets.is_iterable(dataset)
     if pipeline.name not in known:
-        routes = generators.held_generators(for_samples)
         # An iterable may hold one only to copy it, as Hugging Face's do, and a module's may serve something else.
-        doubtful = [route for route in routes if route[0] == "dataset" and datasets.is_iterable(dataset)]
-        certain = [route for route in routes if route not in doubtful]
+        held = generators.held_generators(for_samples)
+        doubtful = [route for route in held if is_iterable and route[0] == "dataset"]
+        certain = [route for route in held if route not in doubtful]
         doubtful += generators.module_generators(for_samples)
+        for_passes = []
+        if is_iterable:
+            for_passes = generators.moved_by(partial(_first_samples, dataset), for_samples, doubtful)
+        doubtful = [route for route in doubtful if route not in for_passes and route[0] != "dataset"]
         moved = generators.moved_by(partial(_load_some_samples, pipeline, dataset), for_samples, doubtful)
-        known[pipeline.name] = certain + moved, generators.held_generators(for_batches)
-    sample_routes, batch_routes = known[pipeline.name]
+        known[pipeline.name] = certain + moved, for_passes, generators.held_generators(for_batches)
+    sample_routes, pass_routes, batch_routes = known[pipeline.name]
     pipeline.sample_generators = generators.OwnGenerators(for_samples, sample_routes)
+    pipeline.pass_generators = generators.OwnGenerators(for_samples, pass_routes)
     pipeline.batch_generators = generators.OwnGenerators(for_batches, batch_routes)
+
+
+def _first_samples(dataset: AnyDataset) -> list[object]:
+    return list(itertools.islice(dataset, _SAMPLES_TO_TRY))
 
 
 def _load_some_samples(pipeline: Pipeline, dataset: AnyDataset) -> None:
     if datasets.is_iterable(dataset):
-        dataset = list(itertools.islice(dataset, _SAMPLES_TO_TRY))
+        dataset = _first_samples(dataset)
     indices = wrappers.spread_indices(len(dataset), _SAMPLES_TO_TRY)
     samples = [pipeline.load_sample(dataset, index, derive(index), str) for index in indices]
     with suppress(Exception):  # What is wrong with it shows when the stream is read.

@@ -114,6 +114,8 @@ def assemble(
     average = _build_average(assembly, ctx)
     _carry_average_and_optimizers(assembly, ctx, average, carried_keys)
 
+    engine_of(ctx).optimizers.set_mode(training=True)
+
     schedules = _built_schedules(assembly)
     listeners = _build_listeners(assembly, schedules)
     best = BestScore(settings.evaluate.best.metric, settings.evaluate.best.mode) if settings.evaluate.best else None

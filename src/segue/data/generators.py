@@ -4,7 +4,6 @@ Left alone, such a generator gives the same draws in every worker, and starts ag
 """
 
 import inspect
-import random
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,17 +16,16 @@ import torch
 from segue import protocols
 from segue._utils import forks, reach
 from segue._utils.digests import digest
+from segue._utils.randomness import Generator, is_own_generator, set_state, state_of
 from segue._utils.reach import Route
 from segue._utils.seeds import nth
 from segue.errors import is_users
 
-Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
 Components = dict[str, object]
 """The objects to search, each under its key in the config, such as `dataset`."""
 
 _IN_MODULE = "module"
 """A route that starts with this goes on with a module's name. Any other starts with a key of the components."""
-_GLOBAL_GENERATORS = (np.random.normal.__self__, random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 _SECONDS_TO_TRY = 120
 
 
@@ -45,7 +43,7 @@ class OwnGenerators:
 
 def held_generators(components: Components) -> list[Route]:
     """Those that the components hold, except any that the `state_dict` of an object on the way to it covers."""
-    routes = [route for route, value in reach.reachable(components) if _is_own_generator(value)]
+    routes = [route for route, value in reach.reachable(components) if is_own_generator(value)]
     return [route for route in routes if not _is_declared(components, route)]
 
 
@@ -57,7 +55,7 @@ def module_generators(components: Components) -> list[Route]:
     routes = []
     for name in sorted(filter(_is_users_module, names)):
         for route, value in reach.reachable(sys.modules[name]):
-            if _is_own_generator(value) and id(value) not in seen:
+            if is_own_generator(value) and id(value) not in seen:
                 seen.add(id(value))
                 routes.append((_IN_MODULE, name, *route))
     return routes
@@ -71,12 +69,6 @@ def moved_by(load_samples: Callable[[], object], components: Components, routes:
     return [routes[number] for number in moved or ()]
 
 
-def state_of(generator: Generator) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
 def _moved_by(load_samples: Callable[[], object], components: Components, routes: list[Route]) -> list[int]:
     before = [digest(state_of(_follow(components, route))) for route in routes]
     load_samples()
@@ -88,12 +80,6 @@ def _follow(components: Components, route: Route) -> Any:
     if route[0] == _IN_MODULE:
         return reach.follow(sys.modules[route[1]], route[2:])
     return reach.follow(components, route)
-
-
-def _is_own_generator(value: object) -> bool:
-    if not isinstance(value, Generator) or isinstance(value, random.SystemRandom):
-        return False
-    return not any(value is generator for generator in _GLOBAL_GENERATORS)
 
 
 def _is_users_module(name: str | None) -> bool:
@@ -112,7 +98,7 @@ def _is_declared(components: Components, route: Route) -> bool:
     for seed in (1, 2):
         _seed(generator, seed)
         states.append([digest(save()) for save in savers if callable(save)])
-    _set_state(generator, kept)
+    set_state(generator, kept)
     return states[0] != states[1]
 
 
@@ -123,12 +109,3 @@ def _seed(generator: Generator, seed: int) -> None:
         generator.manual_seed(seed)
     else:
         generator.seed(seed & 0xFFFFFFFF)
-
-
-def _set_state(generator: Generator, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)

@@ -10,18 +10,21 @@ import numpy as np
 import torch
 
 from segue import protocols
+from segue._utils.digests import digest, sample_digest
 from segue._utils.randomness import global_state, reseed
 from segue._utils.seeds import derive, nth
 from segue.data import datasets, wrappers
 from segue.data.batches import Batch, BatchSplitter, RowNumbers
 from segue.data.collation import stack
 from segue.data.generators import OwnGenerators, held_generators
-from segue.data.orders import Shuffles
+from segue.data.history import depends_on_earlier_epochs
 from segue.data.pipeline import Pipeline
 from segue.data.workers import Workers
 from segue.data.wrappers import AnyDataset
 from segue.errors import InputError, SegueError
 from segue.protocols import State
+
+_SAMPLES_TO_COMPARE = 8
 
 
 @dataclass(slots=True)
@@ -38,10 +41,10 @@ class BatchRequest:
 class _Reader:
     """Loads the batches that are asked of it. It is the part of a stream that runs in the workers."""
 
-    def __init__(self, dataset: AnyDataset, pipeline: Pipeline) -> None:
+    def __init__(self, dataset: AnyDataset, pipeline: Pipeline, in_workers: bool) -> None:
+        self._in_workers = in_workers
         self._dataset = dataset
         self._pipeline = pipeline
-        self._shuffles = Shuffles()
         self._epoch = -1
         needs_single_samples = pipeline.transforms or pipeline.collate is not stack
         self._get_batch = None if needs_single_samples else wrappers.find_get_batch(dataset)
@@ -57,18 +60,18 @@ class _Reader:
     def read(self, request: BatchRequest) -> Batch:
         if request.batch.epoch != self._epoch:
             self._epoch = request.batch.epoch
-            self._set_epoch(request)
+            self.set_epoch(self._epoch, request.epoch_seed)
         at_once = self._get_batch and not self._pipeline.observer
         batch_at = partial(self._batch_at, request) if at_once else None
         return self._pipeline.fill(request.batch, partial(self._sample_at, request), batch_at)
 
-    def _set_epoch(self, request: BatchRequest) -> None:
-        self._shuffles.undo()
+    def set_epoch(self, epoch: int, epoch_seed: int) -> None:
         for member in wrappers.members(self._dataset):
             if set_epoch := protocols.ask(protocols.Dataset, member).set_epoch:
-                self._pipeline.reseed(derive(request.epoch_seed, "set_epoch"))
-                with self._shuffles.watching(member):
-                    set_epoch(self._epoch)
+                # All workers must draw alike. In the main process, the epoch's order has just seeded the generators.
+                if self._in_workers:
+                    self._pipeline.reseed(derive(epoch_seed, "set_epoch"))
+                set_epoch(epoch)
 
     def _batch_at(self, request: BatchRequest, rows: RowNumbers) -> Any:
         assert self._get_batch
@@ -132,6 +135,8 @@ class IndexedStream:
         self._orders: dict[int, tuple[np.ndarray, int]] = {}
         """For the current epoch, its order of indices and the seed of its samples."""
 
+        self._is_resumed = False
+
         self.samples_per_epoch = datasets.length_of(sampler) or len(self._draw_order(0))
         rounding = math.floor if drop_last else math.ceil
         self.steps_per_epoch: int = rounding(self.samples_per_epoch / splitter.batch_size)
@@ -141,7 +146,7 @@ class IndexedStream:
                 "and short ones are dropped"
             )
 
-        self._reader = _Reader(dataset, pipeline)
+        self._reader = _Reader(dataset, pipeline, in_workers=workers > 0)
         self._requests = _Requests(self)
         self._workers: Workers | None = None
         if workers:
@@ -151,6 +156,9 @@ class IndexedStream:
             )
 
     def batches(self, start: int, stop: int) -> Iterator[Batch]:
+        if self._is_resumed and start < stop:
+            self._replay_epochs_before(start // self.steps_per_epoch)
+        self._is_resumed = False
         self._requests.steps = range(start, stop)
         loaded: Iterable[Batch]
         if not self._workers:
@@ -187,6 +195,7 @@ class IndexedStream:
         return {"sampler": self._sampler_offers.state_dict(), "orders": self._orders}
 
     def load_state_dict(self, state: State) -> None:
+        self._is_resumed = not self._orders
         if state and self._sampler_offers.load_state_dict:
             self._sampler_offers.load_state_dict(state["sampler"])
             self._orders = {
@@ -198,6 +207,28 @@ class IndexedStream:
     def close(self) -> None:
         if self._workers:
             self._workers.close()
+
+    def _replay_epochs_before(self, epoch: int) -> None:
+        """For a user's sampler or `set_epoch` that keeps state without declaring it."""
+        offers = [protocols.ask(protocols.Dataset, member) for member in wrappers.members(self.dataset)]
+        sets_epoch = any(offered.set_epoch and not offered.state_dict for offered in offers)
+        has_users_sampler = not type(self._sampler).__module__.startswith(("segue.", "torch.", "builtins"))
+        if not epoch or self._sampler_offers.state_dict or not (sets_epoch or has_users_sampler):
+            return
+
+        def begin(number: int) -> np.ndarray:
+            order = self._draw_order(number)
+            self._reader.set_epoch(number, derive(self.seed, "samples", number))
+            return order
+
+        def checksum() -> tuple[int, int]:
+            order = begin(epoch)
+            indices = order[:_SAMPLES_TO_COMPARE].tolist() if sets_epoch else []
+            return digest(order), sample_digest([self.pipeline.load_sample(self.dataset, i, 0, str) for i in indices])
+
+        if depends_on_earlier_epochs(checksum):
+            for earlier in range(epoch):
+                begin(earlier)
 
     def _split_like_main_stream(self, step: int, batch: Batch) -> Batch:
         """Workers read ahead, before an iterable main stream knows that its batch is short. It is then read again."""
@@ -217,7 +248,7 @@ class IndexedStream:
         self._orders = dict(kept) | {epoch: (order, derive(self.seed, "samples", epoch))}
 
     def _iterate_sampler(self, seed: int) -> list[int]:
-        """Unless the sampler declares its state, an epoch's order must not depend on the epochs before."""
+        """Unless the sampler declares its state, a generator of its own is seeded for each epoch."""
         if self._sampler_offers.state_dict or isinstance(self._sampler, list | range | np.ndarray):
             return list(self._sampler)
         attributes = getattr(self._sampler, "__dict__", {})
@@ -226,11 +257,7 @@ class IndexedStream:
             del own["generator"]  # It is seeded already.
         if not self._sampler_offers.set_epoch:
             OwnGenerators(own, held_generators(own)).seed(seed)
-        shuffles = Shuffles()
-        with shuffles.watching(self._sampler, leave_out=self.dataset):
-            order = list(self._sampler)
-        shuffles.undo()
-        return order
+        return list(self._sampler)
 
     def _draw_order(self, epoch: int) -> np.ndarray:
         offers = self._sampler_offers

@@ -1,7 +1,7 @@
 """The stream of an iterable dataset: its shards in turn, one sample from each."""
 
-import copy
 import dataclasses
+import itertools
 import math
 import pickle
 from collections import deque
@@ -9,19 +9,22 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from segue import protocols
+from segue._utils.digests import sample_digest
 from segue._utils.notices import say, warn
 from segue._utils.seeds import derive, nth
 from segue.data.batches import Batch, BatchSplitter, MicroBatch
 from segue.data.datasets import length_of
-from segue.data.orders import Shuffles
+from segue.data.history import depends_on_earlier_epochs
 from segue.data.pipeline import Pipeline
-from segue.data.shards import Block, ShardPosition, ShardReader, has_exact_state
+from segue.data.shards import Block, ShardPosition, ShardReader, has_exact_state, state_before_reading
 from segue.data.splitting import Splitting, observe_splitting
 from segue.data.workers import Workers
 from segue.data.wrappers import AnyDataset
 from segue.errors import InputError
 from segue.protocols import State
 from segue.runtime.topology import ALONE
+
+_SAMPLES_TO_COMPARE = 8
 
 
 class _Item(NamedTuple):
@@ -55,8 +58,7 @@ class IterableStream:
         self._drop_last = drop_last
         self._sample_limit = sample_limit
 
-        self._first_state = copy.deepcopy(dataset.state_dict()) if has_exact_state(dataset) else None
-        self._shuffles = Shuffles()
+        self._first_state = state_before_reading(dataset)
         self._wanted_workers = workers
         self._has_shard = bool(protocols.ask(protocols.Dataset, dataset).shard)
         self._dataset_shards = shards if isinstance(shards, int) and self._has_shard else 1
@@ -115,6 +117,7 @@ class IterableStream:
                 f"{self.pipeline.name}: this dataset's order depends on how it is split, so it resumes only as it was "
                 f"saved: on {saved_ranks} process(es), with {saved_shards} worker(s) or shard(s)"
             )
+        self._replay_passes_before(state["epoch"])
         self._start_pass(state["epoch"])
         positions = state["ranks"][self._group.rank if self.splits_by_rank else 0]
         self._samples_taken = state["taken"]
@@ -130,7 +133,6 @@ class IterableStream:
         if self._workers:
             self._workers.close()
             self._workers = None
-        self._shuffles.undo()
 
     def _find_splitting(self, shards: int | Literal["self", "none"]) -> Splitting:
         if shards == "self":
@@ -144,10 +146,23 @@ class IterableStream:
             splitting = dataclasses.replace(splitting, copies_agree=False)
         return splitting
 
-    def _read_plainly(self) -> Iterator[Any]:
-        seed = derive(self.seed, 0)
-        reader = ShardReader(self.dataset, self.pipeline, [ShardPosition()], 1, seed, 0, False, self._first_state)
+    def _read_plainly(self, epoch: int = 0) -> Iterator[Any]:
+        seed = derive(self.seed, epoch)
+        reader = ShardReader(self.dataset, self.pipeline, [ShardPosition()], 1, seed, epoch, False, self._first_state)
         return reader.samples()
+
+    def _replay_passes_before(self, epoch: int) -> None:
+        """Begin each of them, if the dataset shuffles itself in place. Workers and copies with state start afresh."""
+        has_read = self._reader is not None
+        if not epoch or has_read or self._worker_count or has_exact_state(self.dataset):
+            return
+
+        def begin(number: int) -> int:
+            return sample_digest(list(itertools.islice(self._read_plainly(number), _SAMPLES_TO_COMPARE)))
+
+        if depends_on_earlier_epochs(lambda: begin(epoch)):
+            for earlier in range(epoch):
+                begin(earlier)
 
     def _share_among_workers(self, by_worker: bool) -> None:
         self._splits_by_worker = by_worker
@@ -223,16 +238,9 @@ class IterableStream:
             arrivals = (block for message in self._workers for block in pickle.loads(message))
             self._block_sources = [arrivals] * self._shard_count
         else:
-            self._block_sources = [self._watched(reader.blocks(shard)) for shard in range(self._shard_count)]
+            self._block_sources = [reader.blocks(shard) for shard in range(self._shard_count)]
         self._queues: list[deque[Block]] = [deque() for _ in range(self._shard_count)]
         return reader
-
-    def _watched(self, blocks: Iterator[Block]) -> Iterator[Block]:
-        """A dataset that shuffles itself in place does so before its first sample."""
-        with self._shuffles.watching(self.dataset):
-            first = next(blocks)
-        yield first
-        yield from blocks
 
     def _take(self, count: int) -> list[_Item]:
         items: list[_Item] = []

@@ -39,7 +39,9 @@ class Pipeline:
     observer: Callable[[str, object], None] | None = None
     """Sees every intermediate result, with the key path of the component that made it."""
     sample_generators: OwnGenerators = field(default_factory=OwnGenerators)
-    """Those of the dataset, the transforms and the collate function."""
+    """Those of a dataset with indices, the transforms and the collate function."""
+    pass_generators: OwnGenerators = field(default_factory=OwnGenerators)
+    """Those of an iterable dataset. They are seeded once before a pass, which may then seed them itself."""
     batch_generators: OwnGenerators = field(default_factory=OwnGenerators)
     float_dtype: torch.dtype | None = None
     """What Python's floats become, if not torch's default."""

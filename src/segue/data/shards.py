@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from segue import protocols
 from segue._utils import torch_private, trees
+from segue._utils.randomness import reseed
 from segue._utils.seeds import derive, nth
 from segue.data.pipeline import Pipeline, one_thread
 from segue.data.wrappers import AnyDataset
@@ -46,6 +47,14 @@ class Block:
 def has_exact_state(dataset: AnyDataset) -> bool:
     offers = protocols.ask(protocols.Dataset, dataset)
     return bool(offers.state_dict and offers.load_state_dict) and not _has_hugging_face_shuffle_buffer(dataset)
+
+
+def state_before_reading(dataset: AnyDataset) -> State | None:
+    """None also for a dataset whose state comes into being with its first pass."""
+    with suppress(Exception):
+        if has_exact_state(dataset):
+            return copy.deepcopy(dataset.state_dict())
+    return None
 
 
 def _has_hugging_face_shuffle_buffer(dataset: AnyDataset) -> bool:
@@ -124,7 +133,7 @@ class ShardReader(IterableDataset[bytes | SegueError]):
         if len(self.positions) > 1 and not self.splits_by_worker:
             dataset = dataset.shard(len(self.positions), shard)
         if set_epoch := protocols.ask(protocols.Dataset, dataset).set_epoch:
-            self.pipeline.reseed(derive(self.seed, "set_epoch"))
+            reseed(derive(self.seed, "set_epoch"))
             set_epoch(self.epoch)
         return dataset
 
@@ -134,7 +143,8 @@ class ShardReader(IterableDataset[bytes | SegueError]):
         except (TypeError, ValueError, RuntimeError, pickle.PicklingError):
             # It holds something such as an open file, so only its state can be put back.
             dataset = copy.copy(self.dataset)
-            dataset.load_state_dict(copy.deepcopy(self.first_state))
+            if self.first_state is not None:
+                dataset.load_state_dict(copy.deepcopy(self.first_state))
             return dataset
 
     def _samples_from(self, position: ShardPosition, dataset: AnyDataset, shard: int) -> Iterator[Any]:
@@ -151,9 +161,10 @@ class ShardReader(IterableDataset[bytes | SegueError]):
     def _seeded_samples(self, dataset: AnyDataset, shard: int, first: int) -> Iterator[Any]:
         # A dataset that splits itself may shuffle first, and then all its copies must draw alike.
         seed = derive(self.seed, "read", 0 if self.splits_by_worker else shard)
-        self.pipeline.reseed(seed)
+        reseed(seed)
+        self.pipeline.pass_generators.seed(seed)
         iterator = iter(dataset)
         with suppress(StopIteration):
             for position in itertools.count(first):
-                self.pipeline.reseed(nth(seed, position))
+                reseed(nth(seed, position))
                 yield next(iterator)

@@ -1,8 +1,8 @@
 """Finding out whether an iterable dataset splits itself among workers or processes, by comparing what copies give."""
 
-import inspect
 import itertools
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -135,9 +135,6 @@ class _WatchedWorkerInfo:
     def _note_question(self) -> None:
         """It comes from the dataset's own code if a method of an iterable asks, or a function that one calls."""
         self._reading.asked_for_worker = True
-        frame = inspect.currentframe()
-        for depth in range(4):
-            is_callers = depth >= 2 and frame is not None
-            if is_callers and frame and hasattr(type(frame.f_locals.get("self")), "__iter__"):
-                self._reading.asked_in_own_code = True
-            frame = frame.f_back if frame else None
+        asker = sys._getframe(2)  # noqa: SLF001
+        for frame in filter(None, (asker, asker.f_back)):
+            self._reading.asked_in_own_code |= isinstance(frame.f_locals.get("self"), Iterable)

@@ -18,14 +18,14 @@ from segue.engine.context import Context, engine_of
 from segue.engine.task import evaluating
 from segue.runtime.topology import hiding_other_processes
 
-_DIFFERENCES = ("SubBackward0", "RsubBackward0")
+_DIFFERENCES = ("SubBackward0", "RsubBackward0", "DivBackward0")
 _POINTWISE_LOSSES = ("MseLossBackward0", "SmoothL1LossBackward0", "HuberLossBackward0")
 _MOST_NODES = 50
 """The comparison with the targets is among the last operations of a loss."""
 
 
 def compares_all_pairs(term: Tensor, rows: int) -> bool:
-    """Whether a column of outputs was broadcast against a row of targets, or the reverse, and then subtracted."""
+    """Whether a column of outputs was broadcast against a row of targets, or the reverse, to compare them."""
     nodes = [term.grad_fn] if term.grad_fn and rows > 1 else []
     for node in nodes:
         inputs = [earlier for earlier, _ in node.next_functions if earlier is not None]

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from segue import protocols
 from segue._utils import sharded, trees
 from segue._utils.notices import warn
 from segue.data.batches import MicroBatch
@@ -122,10 +123,13 @@ class Gradients:
         return total
 
     def _check_for_broadcast(self, name: str, value: Tensor, rows: int) -> None:
-        if compares_all_pairs(value, rows):
+        task = self._ctx.task
+        is_intended = any(protocols.ask(protocols.Factory, module).compares_samples for module in task.modules())
+        if not is_intended and compares_all_pairs(value, rows):
             warn(
                 f"the loss term {name!r} compares every output with every target: tensors of the shapes ({rows}, 1) "
-                f"and ({rows},) broadcast to ({rows}, {rows}). Give both the same shape"
+                f"and ({rows},) broadcast to ({rows}, {rows}). Give both the same shape or, if this is "
+                "intended, set `compares_samples = True` on the task"
             )
 
     def _share_of_batch(self, term: str, count: float | None) -> float:

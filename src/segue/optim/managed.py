@@ -31,7 +31,7 @@ class ManagedOptimizer:
         of_class = protocols.ask(protocols.Optimizer, type(optimizer))
         self.has_own_zero_grad = of_class.zero_grad not in (None, torch.optim.Optimizer.zero_grad)
         self.uses_sample_gradients = of_class.grad_samples is not None
-        self._extra_state = None if self.is_torchs else ExtraState(optimizer)
+        self._extra_state = None if self.is_torchs else ExtraState(optimizer, self.parameters())
         self._task_parameters = parameters
         self._group_names = group_names
         self._configured_settings = [_settings(group) for group in optimizer.param_groups]

@@ -6,6 +6,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from segue import toolkit
+from segue.parts.model_calls import split_output
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -37,16 +38,20 @@ class _YesOrNo:
         self._right: dict[str, Tensor | int] = {"logits": 0, "probabilities": 0, "stated": 0}
         self._seen: Tensor | int = 0
         self._outside_unit_range: Tensor | int = 0
+        self._targets_above_one: Tensor | int = 0
 
     def add(self, scores: Tensor, target: Tensor, counted: Tensor, stated_threshold: float | None) -> None:
         for reading, threshold in (("logits", 0), ("probabilities", 0.5), ("stated", stated_threshold or 0)):
             self._right[reading] += (((scores > threshold) == (target > 0.5)) & counted).sum()
         self._seen += counted.sum()
+        self._targets_above_one += ((target > 1) & counted).sum()
         self._outside_unit_range += ((scores < 0) | (scores > 1)).sum()
 
     def accuracy(self, reading: str | None) -> float:
         if not self._seen:
             return float("nan")
+        if self._targets_above_one:
+            toolkit.warn("accuracy takes each target for a yes or no, but some are above 1. Set the metric to null")
         if reading is None:
             reading = "logits" if self._outside_unit_range else "probabilities"
             if self._right[reading] != self._right["logits"]:
@@ -105,16 +110,18 @@ class Accuracy:
             preds: Scores with the classes in the second dimension, one logit per sample, or class numbers.
             target: Class numbers, or probabilities or labels of 0 and 1 in the shape of the scores.
         """
+        preds = _with_classes_second(split_output(preds).scores, target)
         ignore_index = -100 if self.ignore_index is None else self.ignore_index
         if preds.is_floating_point() and preds.numel() == target.numel() and preds.ndim:
-            is_binary = preds.ndim == 1 or preds.shape[1] == 1 or self._findings.get("targets") == "binary"
-            has_rows_of_labels = preds.shape == target.shape and (target.is_floating_point() or preds.ndim == 2)
-            if is_binary or has_rows_of_labels:
+            kind = self._findings.get("targets")
+            is_binary = preds.ndim == 1 or preds.shape[1] == 1 or kind == "binary"
+            has_rows_of_labels = target.is_floating_point() or preds.ndim == 2 or kind == "multilabel"
+            if is_binary or (has_rows_of_labels and preds.shape == target.shape):
                 target = target.reshape(preds.shape)
                 self._answers.add(preds, target, target != ignore_index, self.threshold)
                 # Rows of one label each may stand for classes, so only the whole split can tell.
                 is_one_class_each = not is_binary and bool(((target.sum(1) - 1).abs() < 0.01).all())
-                self._has_only_yes_or_no |= not is_one_class_each and self._findings.get("targets") != "classes"
+                self._has_only_yes_or_no |= not is_one_class_each and kind != "classes"
                 if is_binary:
                     self._has_only_yes_or_no = True
                     return
@@ -162,6 +169,14 @@ class Accuracy:
         if self.top_k == 1:
             return preds.argmax(1, keepdim=True)
         return preds.topk(min(self.top_k, preds.shape[1]), 1).indices
+
+
+def _with_classes_second(scores: Tensor, target: Tensor) -> Tensor:
+    """A model may squeeze a batch of one away, or give a sequence's scores with the classes last."""
+    if target.numel() == 1 and scores.ndim <= 1:
+        return scores.reshape(1, -1) if scores.is_floating_point() else scores.reshape(target.shape)
+    fits_as_it_is = scores.shape[:1] + scores.shape[2:] == target.shape
+    return scores.movedim(-1, 1) if scores.shape[:-1] == target.shape and not fits_as_it_is else scores
 
 
 def accuracy(

@@ -71,11 +71,13 @@ class Classification(Supervised):
 def _kind_of_targets(scores: Tensor, targets: Tensor, probes: list[LossProbe]) -> str:
     if scores.ndim == 1 or scores.shape[1] == 1:
         return "binary"
-    if not probes or _sums_to_one(scores) or _sums_to_one(scores.exp()):
+    if not probes or probes[0].ignores_common_shift():
         return "classes"
     targets = targets.float()
-    are_soft_labels = _sums_to_one(targets) and bool((targets != targets.round()).any())
-    return "classes" if are_soft_labels or probes[0].ignores_common_shift() else "multilabel"
+    if not _sums_to_one(targets):
+        return "multilabel"
+    are_soft_labels = bool((targets != targets.round()).any())
+    return "classes" if are_soft_labels or _sums_to_one(scores) or _sums_to_one(scores.exp()) else "multilabel"
 
 
 def _sums_to_one(values: Tensor) -> bool:

@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import CellType, FunctionType
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,9 +15,11 @@ from torch import Tensor, nn
 from segue import toolkit
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+T = TypeVar("T")
 
 _ROWS = 4
-_CONFIDENT_LOGIT = 4.0
+_CONFIDENT_LOGIT = 6.0
+_SMALL = 1e-5
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class LossProbe:
     """For outputs and targets that `are_paired`. The made-up rows have their shapes and types."""
 
     def __init__(self, loss: Loss, outputs: Tensor, targets: Tensor) -> None:
-        self._loss = loss
+        self._loss = _copy_on_cpu(loss)
         self._dtype = _full_precision(outputs.dtype)
         self._shape = (_ROWS, *outputs.shape[1:])
         rows = torch.arange(_ROWS).unsqueeze(1)
@@ -53,6 +57,8 @@ class LossProbe:
         self._unsure = (0.15 + 0.2 * rows * (places % 3 < 2) + 0.03 * (places % 3)).reshape(self._shape)
         self._targets = self._is_true.to(targets.dtype).reshape(_ROWS, *targets.shape[1:])
         self.fit = TargetFit()
+        self.broadcasts = False
+        """Whether it runs on the targets as they are, but compares every output with every target."""
         if outputs.shape != targets.shape or self._dtype != targets.dtype:
             self.fit = self._find_fit()
 
@@ -60,10 +66,10 @@ class LossProbe:
         """Whether right answers near 0 and 1 suit it better than confident logits do. None if that cannot be told."""
         logits = torch.where(self._is_true, _CONFIDENT_LOGIT, -_CONFIDENT_LOGIT)
         for_logits = self._value(logits, self._targets, self.fit)
-        for_probabilities = self._value(logits.sigmoid(), self._targets, self.fit)
+        for_probabilities = self._value(torch.where(self._is_true, 1 - _SMALL, _SMALL), self._targets, self.fit)
         if for_probabilities is None or for_probabilities < 0:
             return None
-        return for_logits is None or not 0 <= for_logits < for_probabilities
+        return for_logits is None or not 0 <= for_logits < for_probabilities - 100 * _SMALL
 
     def ignores_common_shift(self) -> bool:
         """A loss that takes a softmax over the classes does. One that treats each label by itself does not."""
@@ -77,6 +83,7 @@ class LossProbe:
             with_other_targets = self._value(self._unsure, self._targets.flip(0), fit)
             if value is not None and not _are_close(value, with_other_targets):
                 return fit
+            self.broadcasts |= value is not None and not fit.reshape and self._targets.shape != self._shape
         return TargetFit()
 
     def _value(self, outputs: Tensor, targets: Tensor, fit: TargetFit) -> float | None:
@@ -86,19 +93,38 @@ class LossProbe:
             outputs = outputs.to(self._dtype, copy=True).requires_grad_()
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    value = _copy_on_cpu(self._loss)(outputs, fit.apply(outputs, targets))
+                    value = self._loss(outputs, fit.apply(outputs, targets))
                     torch.autograd.grad(value, outputs)
             except Exception:
                 return None
         return float(value.detach()) if value.isfinite() else None
 
 
-def _copy_on_cpu(loss: Loss) -> Loss:
-    """A loss may have state. And on a GPU, a failed check inside a kernel would end the process."""
+def copy_of(loss: Loss) -> Loss:
+    """A loss may keep state: in a module, in bound arguments or in a closure."""
     if isinstance(loss, partial):
-        return partial(loss, **toolkit.to_device(loss.keywords, torch.device("cpu")))
-    loss = copy.deepcopy(loss)
-    return loss.cpu() if isinstance(loss, nn.Module) else loss
+        return partial(copy_of(loss.func), *loss.args, **_copy_if_possible(loss.keywords))
+    if not isinstance(loss, FunctionType):
+        return _copy_if_possible(loss)
+    cells = tuple(CellType(_copy_if_possible(cell.cell_contents)) for cell in loss.__closure__ or ())
+    function = FunctionType(loss.__code__, loss.__globals__, None, _copy_if_possible(loss.__defaults__), cells)
+    function.__kwdefaults__ = loss.__kwdefaults__
+    return function
+
+
+def _copy_if_possible(value: T) -> T:
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value
+
+
+def _copy_on_cpu(loss: Loss) -> Loss:
+    """On a GPU, a failed check inside a kernel would end the process."""
+    copied = copy_of(loss)
+    if isinstance(copied, partial):
+        return partial(copied, **toolkit.to_device(copied.keywords, torch.device("cpu")))
+    return copied.cpu() if isinstance(copied, nn.Module) and copied is not loss else copied
 
 
 def _are_close(first: float | None, second: float | None) -> bool:

@@ -33,7 +33,8 @@ class SplitOutput:
     scores: Any
     auxiliary_scores: dict[str, Tensor] = field(default_factory=dict)
     """Those of further heads, by their names in the output."""
-    own_losses: dict[str, Tensor] = field(default_factory=dict)
+    numbers: list[str] = field(default_factory=list)
+    """The names of fields that could be loss terms: they have a gradient, and at most one value for each sample."""
 
 
 def split_output(output: Any) -> SplitOutput:
@@ -46,8 +47,8 @@ def split_output(output: Any) -> SplitOutput:
     split = SplitOutput(fields.pop(key))
     for name, value in fields.items():
         if isinstance(value, Tensor) and value.is_floating_point():
-            if value.ndim == 0:
-                split.own_losses[str(name)] = value
+            if value.ndim <= 1 and value.requires_grad:
+                split.numbers.append(str(name))
             elif value.ndim == split.scores.ndim and value.shape[:2] == split.scores.shape[:2]:
                 split.auxiliary_scores[str(name)] = value
     return split

@@ -1,6 +1,5 @@
 """Tasks on (input, target) samples."""
 
-import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from segue import Component, Context, InputError, Scored, Task, toolkit
-from segue.parts.loss_probes import LossProbe, TargetFit, are_paired
+from segue.parts.loss_probes import LossProbe, TargetFit, are_paired, copy_of
 from segue.parts.model_calls import SplitOutput, accepted_names, split_output
 
 Loss = Annotated[Callable[[Any, Any], Tensor], Component("loss")]
@@ -27,7 +26,7 @@ class Supervised(Task):
     """Applies each loss to `(model(x), y)`. Metrics are updated with the same pair.
 
     A sample's further fields go to the model by name. Targets are reshaped or cast where a loss would otherwise fail,
-    or would compare every output with every target.
+    or one of torch's would compare every output with every target.
 
     From Python:
         >>> task = Supervised(nn.Identity(), {"mse": nn.MSELoss()})
@@ -159,7 +158,7 @@ class Supervised(Task):
             targets: Their targets.
             probes: What `observe` was given.
         """
-        if (targets == -1).any():
+        if (targets == -1).any() and not (targets == 0).any():  # The targets are signs, as for a hinge loss.
             return False
         for probe in probes:
             answer = probe.takes_probabilities()
@@ -209,15 +208,18 @@ class Supervised(Task):
         if isinstance(output, Tensor):
             return Scored((output, targets), self.compare(output, targets))
         split = self._split(output, targets)
-        terms = self.compare(split.scores, targets) | split.own_losses
+        terms = self.compare(split.scores, targets)
+        for name in split.numbers:
+            self._warn_once(f"the model's output {name!r} is in no loss. If it should be, write a loss that takes it")
         for head, scores in split.auxiliary_scores.items():
             if self.auxiliary_weight:
                 of_head = self.compare(scores, targets)
                 terms |= {f"{name}/{head}": self.auxiliary_weight * value for name, value in of_head.items()}
             elif self.auxiliary_weight is None and self.training:
                 self._warn_once(
-                    f"the model's output {head!r} is in no loss, so that head does not train. Set "
-                    "task.auxiliary_weight, or build the model without it, as with torchvision's `aux_logits: false`"
+                    f"the model's output {head!r} is in no loss. If it is an auxiliary head's, set "
+                    "task.auxiliary_weight, or leave the head out, as with torchvision's `aux_logits: false`. "
+                    "A weight of 0 says that this is intended"
                 )
         return Scored((split.scores, targets), terms)
 
@@ -274,7 +276,19 @@ class Supervised(Task):
         if are_paired(outputs, targets):
             probes = {name: LossProbe(loss, outputs, targets) for name, loss in self.terms.items()}
         self.observe(outputs, targets, list(probes.values()))
-        self._fits = {name: probe.fit for name, probe in probes.items() if probe.fit != TargetFit()}
+        self._fits = {}
+        for name, probe in probes.items():
+            function = getattr(self.terms[name], "func", self.terms[name])
+            # torch's losses never mean to compare all pairs. Another may, so it is left as it is.
+            if probe.broadcasts and probe.fit.reshape and not function.__module__.startswith("torch."):
+                if not getattr(function, "compares_samples", False):
+                    toolkit.warn(
+                        f"the loss {name!r} compares every output with every target, since their shapes "
+                        f"{tuple(outputs.shape)} and {tuple(targets.shape)} broadcast. Give both the same shape or, if "
+                        "this is intended, set `compares_samples = True` on the loss"
+                    )
+            elif probe.fit != TargetFit():
+                self._fits[name] = probe.fit
 
     def _loss_over_classes(self, loss: Loss, scores: Any, targets: Any) -> Tensor:
         if isinstance(scores, Tensor) and isinstance(targets, Tensor):
@@ -336,7 +350,7 @@ def _as_class_targets(scores: Tensor, targets: Tensor) -> Tensor:
 def _fails_on(loss: Loss, output: Any, targets: Any) -> bool:
     try:
         with toolkit.preserved(), torch.no_grad():
-            copy.deepcopy(loss)(output, targets)
+            copy_of(loss)(output, targets)
     except (TypeError, AttributeError):
         return True
     return False

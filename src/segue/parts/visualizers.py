@@ -6,6 +6,7 @@ from PIL import Image
 from pydantic import PositiveInt
 
 from segue import Context, toolkit
+from segue.parts.model_calls import split_output
 
 _MOST_COLUMNS = 8
 
@@ -28,7 +29,8 @@ def labels(batch: Any, outputs: Any, ctx: Context, count: PositiveInt = 16) -> I
               predictions: {type: labels, count: 32}
     """
     images = toolkit.batch_to_images(batch, count)
-    scores, targets = outputs
+    scores = split_output(outputs[0]).scores
+    targets = outputs[1]
     if not images or scores.ndim != 2 or scores.shape[1] < 2 or targets.ndim != 1:
         return None
     class_names = dict(enumerate(ctx.classes or ()))

@@ -9,6 +9,7 @@ import itertools
 import socket
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch.utils.data import Subset
@@ -52,15 +53,20 @@ def check_data(stage: Stage, data: StageData, group: Group, seconds: float) -> N
 
     paths = list(data.datasets)[:_MOST_SPLITS]
     evaluated = [path for path in paths if isinstance(splits[path], EvalSplit) and group.is_first]
-    to_read = [partial(_read_twice, stage, data, path) for path in paths]
-    to_compare = [partial(_overlap_with_training, data, path, seconds / 2) for path in evaluated]
-    questions: list[Callable[[], object]] = [*to_read, *to_compare]
-    results = forks.in_copies(questions, seconds)
-    for path, readings in zip(paths, results, strict=False):
-        assert readings is None or isinstance(readings, _TwoReadings)
+    # An iterable is read in a second copy too, which shows whether it draws from something unseeded.
+    iterables = [path for path in paths if datasets.is_iterable(data.datasets[path])]
+    questions: dict[tuple[str, KeyPath], Callable[[], Any]] = {}
+    questions |= {("read", path): partial(_read_twice, stage, data, path) for path in paths}
+    questions |= {("again", path): partial(_read_twice, stage, data, path) for path in iterables}
+    questions |= {("overlap", path): partial(_overlap_with_training, data, path, seconds / 2) for path in evaluated}
+    answers = dict(zip(questions, forks.in_copies(list(questions.values()), seconds), strict=True))
+    for path in paths:
+        readings = answers["read", path]
+        if readings and (again := answers.get(("again", path))) and again.first != readings.first:
+            readings.second = again.first
         _report_readings(path, data.datasets[path], readings, group)
-    for path, overlap in zip(evaluated, results[len(paths) :], strict=True):
-        if isinstance(overlap, Overlap) and overlap.shared:
+        overlap = answers.get(("overlap", path))
+        if overlap and overlap.shared:
             _report_overlap(path, overlap)
 
 
@@ -120,7 +126,11 @@ def _read_twice(stage: Stage, data: StageData, path: KeyPath) -> _TwoReadings:
         return [sample_digest([part.data for part in batch.micro_batches]) for batch in batches]
 
     first = read()
-    may_change = not datasets.is_iterable(dataset) and any(map(_declares_state, components))
+    if datasets.is_iterable(dataset):
+        # In the main process, a pass may depend on those before it: a resume replays their beginnings.
+        may_change = not stage.settings.all_splits()[path].workers
+    else:
+        may_change = any(map(_declares_state, components))
     return _TwoReadings(first, first if may_change else read(), False)
 
 

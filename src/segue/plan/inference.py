@@ -1,7 +1,11 @@
 """Filling in the arguments that the training data decides: `num_classes`, `input_shape` and `in_channels`."""
 
+from functools import partial
+
 import torch
 
+from segue import protocols
+from segue._utils import forks
 from segue.build.datasets import StageData, new_builder
 from segue.build.streams import build_stream
 from segue.config.checking import is_inferred
@@ -11,10 +15,12 @@ from segue.config.sections import TRAIN
 from segue.config.signatures import signature_of
 from segue.config.spec import Spec, walk
 from segue.data.batches import BatchSplitter
-from segue.data.datasets import count_classes
+from segue.data.datasets import count_classes, is_iterable
 from segue.data.fields import describe_input
+from segue.data.wrappers import members
 from segue.errors import ConfigError, SegueError, describe
 
+_SECONDS_TO_LOAD = 300
 _REMEDIES = {
     "num_classes": "Set it, or give the dataset a `classes` list",
     "input_shape": "Set it: the first field of a sample is not a tensor",
@@ -50,13 +56,24 @@ def _infer(name: str, stage: Stage, data: StageData) -> int | tuple[int, ...] | 
             data.facts[name] = max(filter(None, map(count_classes, data.main_datasets)), default=None)
         return data.facts[name]
     if "input_shape" not in data.facts:
-        data.facts["input_shape"] = _input_shape(stage, data)
+        data.facts["input_shape"] = _input_shape_without_trace(stage, data)
     shape = data.facts["input_shape"]
     if shape is None:
         return None
     if name == "input_shape":
         return tuple(shape)
     return shape[0] if len(shape) > 1 else None
+
+
+def _input_shape_without_trace(stage: Stage, data: StageData) -> list[int] | None:
+    """Beginning a pass may shuffle a dataset or use a sample up, and a resumed run does not come here."""
+    dataset = data.datasets[TRAIN]
+    sets_epoch = any(protocols.ask(protocols.Dataset, member).set_epoch for member in members(dataset))
+    if forks.CAN_FORK and (sets_epoch or is_iterable(dataset)):
+        [shape] = forks.in_copies([partial(_input_shape, stage, data)], _SECONDS_TO_LOAD, may_write=True)
+        if shape is not None:
+            return shape
+    return _input_shape(stage, data)
 
 
 def _input_shape(stage: Stage, data: StageData) -> list[int] | None:
@@ -70,7 +87,7 @@ def _input_shape(stage: Stage, data: StageData) -> list[int] | None:
             splitter=BatchSplitter(1),
             seed=0,
             device=torch.device("cpu"),
-            known_generators={dotted(TRAIN): ([], [])},
+            known_generators={dotted(TRAIN): ([], [], [])},
         )
     try:
         first = next((batch.micro_batches[0].data for batch in stream.one_pass() if batch.micro_batches), None)

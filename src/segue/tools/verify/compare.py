@@ -49,7 +49,11 @@ def verify(config: str, overrides: list[str], steps: int) -> str:
     say(f"Running up to {steps} steps of each stage without a stop.")
     straight = _run_traced(request | {"pause": False})
     say("Running them again, with a stop and a fresh process in each stage.")
-    resumed = _run_traced(request | {"pause": True})
+    try:
+        resumed = _run_traced(request | {"pause": True})
+    except SegueError as error:
+        headline = "This config does not resume: it runs without a stop, and fails after one."
+        raise SegueError(f"{headline} A part has probably lost its state. {_GENERAL_REMEDY}\n{error}") from error
 
     lost = _lost_attributes(straight, resumed)
     for expected, actual in itertools.zip_longest(straight.results, resumed.results):
