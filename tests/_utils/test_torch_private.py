@@ -10,6 +10,7 @@ import pytest
 import torch
 import torchmetrics
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
@@ -124,7 +125,8 @@ def runs(monkeypatch):
     torch.compiler.reset()
 
 
-def test_compiling_up_to(runs):
+def test_compiling_up_to(runs, monkeypatch):
+    monkeypatch.setattr("torch._dynamo.config.recompile_limit", 8)  # Importing one of timm's optimizers raises it.
     sizes = range(2, 14)
 
     def variants():
@@ -274,3 +276,15 @@ def test_sparse_parts():
 
 def test_result_shape():
     assert torch_private.result_shape((torch.ones(3, 1, requires_grad=True) - torch.ones(4)).grad_fn) == (3, 4)
+
+
+def test_forward_pre_hooks():
+    layer = nn.Linear(1, 1)
+    with layer.register_forward_pre_hook(print):
+        assert torch_private.forward_pre_hooks(layer) == [print]
+    assert not torch_private.forward_pre_hooks(layer)
+
+
+def test_pruned_name():
+    method = prune.RandomUnstructured.apply(nn.Linear(2, 2), "bias", amount=0.5)
+    assert torch_private.pruned_name(method) == "bias"

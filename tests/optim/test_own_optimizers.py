@@ -1,5 +1,6 @@
 """Optimizers that are neither SGD nor Adam, against their own loops."""
 
+import collections
 import copy
 
 import pytest
@@ -21,12 +22,14 @@ class Ascending(torch.optim.Optimizer):
         super().__init__(params, {"lr": lr})
         self.inner = torch.optim.SGD(self.param_groups, lr, momentum=0.9)
         self.steps = 0
+        self.recent = collections.deque([1.0], maxlen=3)
 
     @torch.no_grad()
     def step(self, closure=None):
         self.steps += 1
         parameters = self.param_groups[0]["params"]
-        moves = [parameter.grad / self.steps / 10 for parameter in parameters]
+        self.recent.append(float(parameters[0].grad.norm()))
+        moves = [parameter.grad / self.steps / sum(self.recent) for parameter in parameters]
         for parameter, move in zip(parameters, moves, strict=True):
             parameter += move
         closure()

@@ -14,7 +14,7 @@ from segue._utils import trees
 def digest(value: object, object_depth: int = 0) -> int:
     """An object of an unknown class counts by its attributes, down to `object_depth` such objects."""
     total = 0
-    for leaf in trees.leaves(list(value) if isinstance(value, deque) else value):
+    for leaf in trees.leaves(value):
         total = zlib.crc32(_bytes_of(leaf, object_depth), total)
     return total
 
@@ -23,6 +23,8 @@ def _bytes_of(leaf: object, object_depth: int) -> bytes | memoryview:
     if isinstance(leaf, Tensor):
         dense = leaf.detach().to_dense().cpu().clone(memory_format=torch.contiguous_format)
         return dense.reshape(-1).view(torch.uint8).numpy().data
+    if isinstance(leaf, deque):
+        return b"%d" % digest(list(leaf), object_depth)
     if isinstance(leaf, np.ndarray) and leaf.dtype.hasobject:
         return b"%d" % digest(leaf.tolist(), object_depth)
     if isinstance(leaf, np.ndarray | Image.Image):

@@ -237,7 +237,7 @@ class Assembly:
             layers = [module for module in task.modules() if list(module.parameters(recurse=False))]
             for module in {*task.children(), *layers}:
                 module.register_forward_pre_hook(_inputs_in_full_precision)
-            say("The task's weights of 16 bits are converted to fp32, which is the run's precision.")
+            say("The task's weights of 16 bits are converted to the run's fp32. runtime.precision=bf16 keeps them.")
         else:
             warn("the task trains weights of 16 bits, in which small updates round to nothing. Build them in fp32")
 

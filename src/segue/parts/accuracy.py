@@ -38,20 +38,18 @@ class _YesOrNo:
         self._right: dict[str, Tensor | int] = {"logits": 0, "probabilities": 0, "stated": 0}
         self._seen: Tensor | int = 0
         self._outside_unit_range: Tensor | int = 0
-        self._targets_above_one: Tensor | int = 0
+        self.targets_above_one: Tensor | int = 0
 
     def add(self, scores: Tensor, target: Tensor, counted: Tensor, stated_threshold: float | None) -> None:
         for reading, threshold in (("logits", 0), ("probabilities", 0.5), ("stated", stated_threshold or 0)):
             self._right[reading] += (((scores > threshold) == (target > 0.5)) & counted).sum()
         self._seen += counted.sum()
-        self._targets_above_one += ((target > 1) & counted).sum()
+        self.targets_above_one += ((target > 1) & counted).sum()
         self._outside_unit_range += ((scores < 0) | (scores > 1)).sum()
 
     def accuracy(self, reading: str | None) -> float:
         if not self._seen:
             return float("nan")
-        if self._targets_above_one:
-            toolkit.warn("accuracy takes each target for a yes or no, but some are above 1. Set the metric to null")
         if reading is None:
             reading = "logits" if self._outside_unit_range else "probabilities"
             if self._right[reading] != self._right["logits"]:
@@ -151,6 +149,8 @@ class Accuracy:
 
     def compute(self) -> float:
         """The accuracy over all updates since the last reset, or NaN if no target was counted."""
+        if self._answers.targets_above_one:
+            toolkit.warn("accuracy takes each target for a yes or no, but some are above 1. Set the metric to null")
         if self._has_only_yes_or_no:
             return self._answers.accuracy("stated" if self.threshold is not None else self._findings.get("outputs"))
         if self._strays:
