@@ -69,7 +69,9 @@ class Pipeline:
 
     def load_sample(self, samples: Any, index: int, seed: int, describe_sample: Callable[[int], str]) -> Any:
         """Read and transform one sample under its own seed."""
-        self.reseed(seed)
+        reseed(seed)  # As `self.reseed` does, without a further call for each sample.
+        if self.sample_generators.routes:
+            self.sample_generators.seed(seed)
         source = "dataset"
         try:
             sample = samples[index]
