@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from helpers import assert_same_bits, in_process, weights
-from own_code import by_hand, fitting, fixed, plane, stopped_and_resumed
+from own_code import by_hand, fitting, fixed, odd, plane, stopped_and_resumed
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.data import TensorDataset
@@ -16,32 +16,10 @@ from segue.checkpoint.weights import read_weights
 EMA = {"method": {"type": "ema", "decay": 0.5}}
 
 
-class Odd(nn.Linear):
-    def __init__(self):
-        super().__init__(3, 1)
-        self.wave = nn.Parameter(torch.zeros(3, dtype=torch.complex128))
-        self.register_buffer("blocked", torch.tensor([0, -torch.inf, 0]))
-        self.register_buffer("graph", torch.eye(3).to_sparse())
-        self.register_buffer("rows", torch.eye(3).to_sparse_csr())
-        self.register_buffer("history", torch.zeros(0))
-        self.register_buffer("first_mean", None)
-
-    def forward(self, inputs):
-        if self.training:
-            self.history = torch.cat([self.history, self.bias.detach()])
-            self.first_mean = inputs.mean() if self.first_mean is None else self.first_mean
-        inputs = (self.graph @ (self.rows @ inputs.T)).T * self.blocked.softmax(0)
-        return super().forward(inputs) + (inputs * self.wave * 1j).real.sum(1, keepdim=True).float()
-
-
-def odd():
-    return fixed(Odd)
-
-
 @pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_odd_tensors_are_averaged_resumed_and_loaded(capsys):
     def settings():
-        return fitting({"type": "test_unusual_tensors.odd"}, plane(), 4, "mse", average=EMA)
+        return fitting({"type": "own_code.odd"}, plane(), 4, "mse", average=EMA)
 
     segue.train(settings(), out="straight")
     stopped_and_resumed(settings, 2)

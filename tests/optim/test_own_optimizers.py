@@ -1,41 +1,17 @@
 """Optimizers that are neither SGD nor Adam, against their own loops."""
 
-import collections
 import copy
 
 import pytest
 import torch
 from helpers import assert_same_bits, in_process, refusal, weights
-from own_code import by_hand, fitting, fixed, plane, stopped_and_resumed
+from own_code import Ascending, by_hand, fitting, fixed, plane, stopped_and_resumed
 from torch import nn
 from torch.nn import functional
 
 import segue
 
 MODEL = fixed(lambda: nn.Linear(3, 1))
-
-
-class Ascending(torch.optim.Optimizer):
-    """Takes its gradient a little way uphill, and leaves the update to an optimizer that it wraps."""
-
-    def __init__(self, params, lr=0.05):
-        super().__init__(params, {"lr": lr})
-        self.inner = torch.optim.SGD(self.param_groups, lr, momentum=0.9)
-        self.steps = 0
-        self.recent = collections.deque([1.0], maxlen=3)
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        self.steps += 1
-        parameters = self.param_groups[0]["params"]
-        self.recent.append(float(parameters[0].grad.norm()))
-        moves = [parameter.grad / self.steps / sum(self.recent) for parameter in parameters]
-        for parameter, move in zip(parameters, moves, strict=True):
-            parameter += move
-        closure()
-        for parameter, move in zip(parameters, moves, strict=True):
-            parameter -= move
-        self.inner.step()
 
 
 class ByLoss(torch.optim.Optimizer):
@@ -79,7 +55,7 @@ def test_closures_wrappers_and_counters_train_and_resume_as_by_hand(cls):
         optimizer.step(closure)
 
     def settings():
-        return fitting(MODEL, plane(), 5, optimizer=f"test_own_optimizers.{cls.__name__}", schedule="linear")
+        return fitting(MODEL, plane(), 5, optimizer=f"{cls.__module__}.{cls.__name__}", schedule="linear")
 
     segue.train(settings(), out="straight")
     torch.testing.assert_close(weights("straight"), dict(model.state_dict()))

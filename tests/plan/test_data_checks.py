@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import Subset, TensorDataset, random_split
 
 import segue
+from segue.tools.report.page import write_report
 
 ROWS = torch.randn(100, 3, generator=torch.Generator().manual_seed(0))
 
@@ -127,4 +128,5 @@ def test_a_warning_outlives_a_stop_and_is_repeated_at_the_end(capsys):
     result = segue.train(settings, out="run")
     assert capsys.readouterr().err.splitlines()[-1] == f"- {result.warnings[0]}"
     assert json.loads(Path("run/warnings.json").read_text()) == {"warnings": result.warnings}
+    assert "overlaps the training data" in write_report(["run"], None).read_text()
     assert not segue.train(config(), out="run", redo="main").warnings

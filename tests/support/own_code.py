@@ -1,5 +1,6 @@
 """For tests in which ordinary PyTorch code meets Segue, with a plain loop as the oracle."""
 
+import collections
 import copy
 import json
 import os
@@ -122,3 +123,48 @@ class Numbers(IterableDataset):
 
 def share_of_a_list():
     return [torch.tensor(number) for number in range(segue.dist.rank(), 48, segue.dist.size())]
+
+
+class Ascending(torch.optim.Optimizer):
+    """Takes its gradient a little way uphill, and leaves the update to an optimizer that it wraps."""
+
+    def __init__(self, params, lr=0.05):
+        super().__init__(params, {"lr": lr})
+        self.inner = torch.optim.SGD(self.param_groups, lr, momentum=0.9)
+        self.steps = 0
+        self.recent = collections.deque([1.0], maxlen=3)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.steps += 1
+        parameters = self.param_groups[0]["params"]
+        self.recent.append(float(parameters[0].grad.norm()))
+        moves = [parameter.grad / self.steps / sum(self.recent) for parameter in parameters]
+        for parameter, move in zip(parameters, moves, strict=True):
+            parameter += move
+        closure()
+        for parameter, move in zip(parameters, moves, strict=True):
+            parameter -= move
+        self.inner.step()
+
+
+class Odd(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 1)
+        self.wave = nn.Parameter(torch.zeros(3, dtype=torch.complex128))
+        self.register_buffer("blocked", torch.tensor([0, -torch.inf, 0]))
+        self.register_buffer("graph", torch.eye(3).to_sparse())
+        self.register_buffer("rows", torch.eye(3).to_sparse_csr())
+        self.register_buffer("history", torch.zeros(0))
+        self.register_buffer("first_mean", None)
+
+    def forward(self, inputs):
+        if self.training:
+            self.history = torch.cat([self.history, self.bias.detach()])
+            self.first_mean = inputs.mean() if self.first_mean is None else self.first_mean
+        inputs = (self.graph @ (self.rows @ inputs.T)).T * self.blocked.softmax(0)
+        return super().forward(inputs) + (inputs * self.wave * 1j).real.sum(1, keepdim=True).float()
+
+
+def odd():
+    return fixed(Odd)

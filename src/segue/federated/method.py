@@ -80,6 +80,11 @@ class Mean:
     def add(self, tensors: Weights, count: float | Tensor) -> None:
         """A count that is a tensor weighs each entry separately."""
         for key, tensor in tensors.items():
+            if key in self._sums and self._sums[key].shape != tensor.shape:
+                # A buffer that has grown, such as a table of positions. Only the largest ones count.
+                if tensor.numel() < self._sums[key].numel():
+                    continue
+                del self._sums[key], self._counts[key]
             if key not in self._sums:
                 widest = torch.float32 if tensor.is_mps else torch.float64
                 self._sums[key] = torch.zeros_like(tensor, dtype=torch.promote_types(tensor.dtype, widest))
@@ -94,7 +99,9 @@ class Mean:
         means = {}
         for key, total in self._sums.items():
             count = self._counts[key]
-            mean = (total / count).where(torch.as_tensor(count > 0), before[key])
+            mean = total / count
+            if mean.shape == before[key].shape:
+                mean = mean.where(torch.as_tensor(count > 0), before[key])
             if not before[key].is_floating_point() and not before[key].is_complex():
                 mean = mean.round()
             means[key] = mean.to(before[key].dtype)

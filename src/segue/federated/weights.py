@@ -38,7 +38,11 @@ class TaskWeights:
     def put(self, weights: Weights) -> None:
         for key, tensor in weights.items():
             if key in self._places:  # A client's stored weights may be from before an accepted change.
-                self._live(key).copy_(tensor)
+                live = self._live(key)
+                if live.shape == tensor.shape or isinstance(live, nn.Parameter):
+                    live.copy_(tensor)
+                else:  # A module has resized this buffer.
+                    setattr(*self._places[key], tensor.to(live, copy=True))
 
     def local_is_finite(self) -> bool:
         return is_finite(map(self._live, self.local))

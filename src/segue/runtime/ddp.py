@@ -25,22 +25,29 @@ class Parallel(Strategy):
         self.find_buffers(task)
 
     def find_buffers(self, task: nn.Module) -> None:
-        """Note where the checkpointed buffers are. A module may replace one, so the tensors themselves are not kept."""
+        """Note where the checkpointed buffers are. A module may replace one, so each is looked up at every step."""
         saved_keys = task.state_dict().keys()
-        self._buffers: list[tuple[nn.Module, str]] = []
+        self._buffers: dict[tuple[nn.Module, str], Tensor] = {}
+        """For each place, the last tensor there that had the first size."""
         for prefix, module in task.named_modules():
-            for name, _ in module.named_buffers(recurse=False):
+            for name, buffer in module.named_buffers(recurse=False):
                 if f"{prefix}.{name}".lstrip(".") in saved_keys:
-                    self._buffers.append((module, name))
+                    self._buffers[module, name] = buffer
 
     def finish_step(self) -> None:
-        _copy_from_rank_zero([getattr(module, name) for module, name in self._buffers])
+        """A buffer that has changed its size stays each process's own, since the others may have another size."""
+        for place, earlier in self._buffers.items():
+            buffer = getattr(*place)
+            if buffer is not earlier and buffer is not None and buffer.shape == earlier.shape:
+                self._buffers[place] = buffer
+        _copy_from_rank_zero(list(self._buffers.values()))
 
 
 @torch.no_grad()
 def _copy_from_rank_zero(tensors: list[Tensor]) -> None:
     """They travel in one message, whatever their dtypes."""
     processes = visible_processes()
+    tensors = [tensor for tensor in tensors if tensor.layout is torch.strided and tensor.numel()]
     if not tensors or processes.size == 1:
         return
     # Widest first, so that each starts on a multiple of its element size.
