@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -34,10 +35,10 @@ def in_copies(functions: Sequence[Callable[[], T]], seconds: float, may_write: b
 
     Unless it `may_write`, a copy fails when it opens a file for writing. Cut short, it could leave half a file.
     """
-    deadline = time.monotonic() + seconds
     children = [_start_copy(function, may_write) for function in functions]
+    deadline = time.monotonic() + seconds
     try:
-        messages = [_read_until(pipe, deadline) for _, pipe in children]
+        messages = [_read_until(deadline, child, pipe) for child, pipe in children]
     finally:
         for child, pipe in children:
             os.close(pipe)
@@ -57,6 +58,15 @@ def in_copies_or_here(functions: Sequence[Callable[[], T]], seconds: float) -> l
         with suppress(Exception):
             results[number] = function()
     return results
+
+
+def own_time(process: int | str = "self") -> float:
+    """A clock that stands still while the process waits for a core, so that a busy machine checks no less."""
+    try:
+        nanoseconds_waited = int(Path(f"/proc/{process}/schedstat").read_text().split()[1])
+    except OSError:
+        nanoseconds_waited = 0
+    return time.monotonic() - nanoseconds_waited / 1e9
 
 
 def open_files() -> list[OpenFile]:
@@ -139,13 +149,15 @@ def _refuse_writing(event: str, arguments: tuple[Any, ...]) -> None:
             raise PermissionError(f"a trial does not write to {path}")
 
 
-def _read_until(pipe: int, deadline: float) -> bytes | None:
+def _read_until(deadline: float, child: int, pipe: int) -> bytes | None:
     poller = select.poll()
     poller.register(pipe, select.POLLIN)
     chunks: list[bytes] = []
-    while poller.poll(max(deadline - time.monotonic(), 0) * 1000):
-        chunk = os.read(pipe, 2**16)
-        if not chunk:
-            return b"".join(chunks)
-        chunks.append(chunk)
-    return None
+    while True:
+        seconds_left = deadline - own_time(child)
+        if poller.poll(max(seconds_left, 0) * 1000):
+            chunks.append(os.read(pipe, 2**16))
+            if not chunks[-1]:
+                return b"".join(chunks)
+        elif seconds_left <= 0:
+            return None

@@ -13,6 +13,7 @@ import numpy as np
 
 from segue._utils import trees
 from segue._utils.digests import sample_digest
+from segue._utils.forks import own_time
 from segue._utils.randomness import reseed
 from segue._utils.seeds import derive
 from segue.data import datasets, wrappers
@@ -78,7 +79,7 @@ def _both(train: AnyDataset, other: AnyDataset, keys_of: wrappers.ReadColumn) ->
 
 
 def _overlap_of_content(train: AnyDataset, other: AnyDataset, seconds: float) -> Overlap:
-    started_at = time.monotonic()
+    started_at = own_time()
     in_batches = all(wrappers.find_get_batch(member) for member in wrappers.members(train) + wrappers.members(other))
     other_keys = _keys_until(_content_keys(other, "other", in_batches), started_at + seconds / 3)
     train_keys = Counter(_keys_until(_content_keys(train, "train", in_batches), started_at + seconds))
@@ -94,7 +95,16 @@ def _overlap_of_content(train: AnyDataset, other: AnyDataset, seconds: float) ->
 
 
 def _keys_until(keys: Iterator[Hashable], deadline: float) -> list[Hashable]:
-    return list(itertools.takewhile(lambda _: time.monotonic() < deadline, keys))
+    taken = []
+    look_again_at = -math.inf  # The plain clock is far cheaper to read.
+    for key in keys:
+        taken.append(key)
+        if time.monotonic() >= look_again_at:
+            seconds_left = deadline - own_time()
+            if seconds_left <= 0:
+                break
+            look_again_at = time.monotonic() + seconds_left
+    return taken
 
 
 def _content_keys(dataset: AnyDataset, purpose: str, in_batches: bool) -> Iterator[Hashable]:

@@ -21,8 +21,8 @@ from segue.runtime.topology import ALONE, Group
 from segue.store.addresses import find_checkpoint, split_address
 from segue.store.folder import Document, RunFolder
 
-_SECONDS_TO_CHECK = 0.7
-"""How long a start waits for the checks on the data of all its stages."""
+_SECONDS_TO_CHECK = 0.5
+"""How long a start waits for the checks on a stage's data."""
 
 
 @dataclass
@@ -41,6 +41,8 @@ class PlannedStage:
     changes: list[str] = field(default_factory=list)
     """Those that were accepted since it started."""
     finished: bool = False
+    needs_data_check: bool = False
+    """The plan checks the first stages' data. Once that has taken long, the others wait until they begin."""
 
     @property
     def name(self) -> str:
@@ -62,6 +64,11 @@ class PlannedStage:
                 return None
         return EarlierStage(checkpoint, self.identity_settings["task"])
 
+    def check_data(self, data: StageData, group: Group, seconds: float = _SECONDS_TO_CHECK) -> None:
+        if self.needs_data_check:
+            check_data(self.stage, data, group, seconds)
+            self.needs_data_check = False
+
     def take_data(self, group: Group) -> StageData:
         """The stage's datasets. The plan lets go of them, so they are freed with the stage."""
         data = self.data or build_datasets(self.stage, group, recorded_facts=self.facts)
@@ -82,7 +89,8 @@ def make_plan(
         _check_order_of_stages(folder, list(started), [stage.name for stage in config.stages])
     plan: list[PlannedStage] = []
     problems: list[str] = []
-    checked = set()
+    seen_data = set()
+    seconds_spent = 0.0
     for position, stage in enumerate(config.stages):
         record = folder.record(stage.name) if folder and stage.name in started else {}
         has_result = bool(record and folder and folder.result(stage.name))
@@ -104,11 +112,12 @@ def make_plan(
 
         # A started stage was checked when it began, and its warnings are in the run's record.
         data_settings = repr([render(split) for split in stage.settings.all_splits().values()])
-        if planned.data and (not record or planned.changes) and data_settings not in checked:
-            checked.add(data_settings)
+        planned.needs_data_check = (not record or bool(planned.changes)) and data_settings not in seen_data
+        seen_data.add(data_settings)
+        if planned.data and planned.needs_data_check and group.broadcast(seconds_spent < seconds_to_check / 2):
             started_at = time.monotonic()
-            check_data(stage, planned.data, group, seconds_to_check)
-            seconds_to_check = max(seconds_to_check - (time.monotonic() - started_at), 0)
+            planned.check_data(planned.data, group, seconds_to_check)
+            seconds_spent += time.monotonic() - started_at
         if planned.finished or any(earlier.data for earlier in plan):
             planned.data = None
         plan.append(planned)

@@ -164,7 +164,9 @@ class _Run:
             return
         with ExitStack() as cleanup:
             cleanup.enter_context(torch_switches(stage, options.device, record["threads"]))
-            training = assemble(stage, planned.take_data(self.group), options, cleanup)
+            data = planned.take_data(self.group)
+            planned.check_data(data, self.group)
+            training = assemble(stage, data, options, cleanup)
             # The real first step is this stage's trial. Only a later step that differs from it needs one of its own.
             if checkpoint is None and planned.name not in self._tried_stages and step_with_pass_of_one(training):
                 planned.data = training.data
