@@ -125,8 +125,7 @@ def runs(monkeypatch):
     torch.compiler.reset()
 
 
-def test_compiling_up_to(runs, monkeypatch):
-    monkeypatch.setattr("torch._dynamo.config.recompile_limit", 8)  # Importing one of timm's optimizers raises it.
+def test_compiling_up_to(runs):
     sizes = range(2, 14)
 
     def variants():
@@ -137,10 +136,11 @@ def test_compiling_up_to(runs, monkeypatch):
             double(torch.ones(size))
         return len(set(runs))
 
-    with torch_private.compiling_up_to(len(sizes)):
-        assert variants() == len(sizes)
-    with torch_private.compiling_up_to(1):
-        assert 1 < variants() < len(sizes), "torch's own limit is back, and is never lowered"
+    with torch._dynamo.config.patch(recompile_limit=8):  # Importing timm's optimizers raises it.
+        with torch_private.compiling_up_to(len(sizes)):
+            assert variants() == len(sizes)
+        with torch_private.compiling_up_to(1):
+            assert 1 < variants() < len(sizes), "torch's own limit is back, and is never lowered"
 
 
 class Doubling(nn.Module):
